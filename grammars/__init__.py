@@ -1,0 +1,1 @@
+"""The Lark grammars of both input languages."""

@@ -1,0 +1,1 @@
+"""Front ends, the typed IR, the printer and diagnostics."""

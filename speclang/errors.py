@@ -1,0 +1,68 @@
+"""Source positions, and the one error that bad input raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+_EXCERPT_WIDTH = 100
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Source:
+    name: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def line(self) -> int:
+        return self.source.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+    def excerpt(self) -> str:
+        """The place, its line (cut down if long) and carets under the span."""
+        text = self.source.text
+        first = max(self.start - self.column + 1, self.start - _EXCERPT_WIDTH * 2 // 3)
+        line = text[first : first + _EXCERPT_WIDTH].partition("\n")[0]
+        shown = "".join(character if character.isprintable() else " " for character in line)
+        indent = self.start - first
+        carets = "^" * max(1, min(self.end - self.start, len(shown) - indent))
+        number = str(self.line)
+        gutter = " " * len(number)
+        return f"{gutter}--> {self}\n{gutter} |\n{number} | {shown}\n{gutter} | {' ' * indent}{carets}"
+
+
+class PropcError(Exception):
+    """Something is wrong with a spec, a model or an option. `str()` is the whole diagnostic."""
+
+    def __init__(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.span = span
+        self.hint = hint
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.span:
+            lines.append(self.span.excerpt())
+        if self.hint:
+            lines.append(f"hint: {self.hint}")
+        return "\n".join(lines)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    matches = get_close_matches(name, list(known), n=1)
+    return f"did you mean `{matches[0]}`?" if matches else None

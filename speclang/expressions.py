@@ -1,0 +1,294 @@
+"""Evaluates `.prop` expressions to tensors and formulas."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from lark import Token, Tree
+
+from propc.speclang import piecewise
+from propc.speclang.affine import Affine
+from propc.speclang.errors import PropcError, Source, Span, did_you_mean
+from propc.speclang.evaluation import holds
+from propc.speclang.formula import FALSE, TRUE, And, Atom, Formula, Not, Or, nodes, reads_outputs
+from propc.speclang.limits import MAX_NESTING
+from propc.speclang.numbers import parse_number
+from propc.speclang.parsing import span_of
+from propc.speclang.tensors import Quantity, TensorAlgebra, tensor
+
+Node = Tree[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """`argmax(scores)` or `argmin(scores)`."""
+
+    scores: Quantity
+    largest: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    parameters: tuple[str, ...]
+    body: Node
+    scope: Scope
+
+
+Value = Quantity | Choice | Function | Formula
+Scope = ChainMap[str, Value]
+
+CONSTANTS: dict[str, Value] = {"pi": Quantity.number(Fraction(math.pi))}
+_ARGUMENT_COUNTS = {
+    **dict.fromkeys(["abs", "argmax", "argmin", "len", "sum", "value"], (1, 1)),
+    **dict.fromkeys(["max", "min"], (1, math.inf)),
+    "range": (1, 3),
+}
+
+
+def _kind(value: Value) -> str:
+    kinds = {Quantity: "a number", Choice: "an `argmax` or `argmin`", Function: "a function"}
+    return kinds.get(type(value), "a condition")
+
+
+class Evaluator:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.algebra = TensorAlgebra()
+        self._depth = 0
+        self._rules: dict[str, Callable[[list[Any], Scope, Span], Value]] = {
+            "number": lambda parts, _, span: Quantity.number(parse_number(parts[0], span)),
+            "truth": lambda parts, _, span: TRUE if parts[0] == "true" else FALSE,
+            "not": lambda parts, scope, span: Not(self.formula(parts[0], scope), span),
+            "conjunction": lambda parts, scope, span: And(self._formulas(parts, scope), span),
+            "disjunction": lambda parts, scope, span: Or(self._formulas(parts, scope), span),
+            "list": lambda parts, scope, span: self.algebra.stack(self._quantities(parts, scope), span),
+            "name": self._name,
+            "implication": self._implication,
+            "quantifier": self._quantifier,
+            "comparison": self._comparison,
+            "membership": self._membership,
+            "sum": self._sum,
+            "product": self._product,
+            "sign": self._sign,
+            "index": self._index,
+            "call": self._call,
+            "generator": self._generator,
+        }
+
+    def span(self, node: Node | Token) -> Span:
+        if isinstance(node, Token):
+            return span_of(self.source, node)
+        return Span(self.source, node.meta.start_pos, node.meta.end_pos)
+
+    def value(self, node: Node, scope: Scope) -> Value:
+        span = self.span(node)
+        self.algebra.charge(1, span)
+        if self._depth >= MAX_NESTING:
+            raise PropcError(f"expressions and calls nest deeper than the limit of {MAX_NESTING}", span)
+        self._depth += 1
+        result = self._rules[node.data](node.children, scope, span)
+        self._depth -= 1
+        return result
+
+    def quantity(self, node: Node, scope: Scope) -> Quantity:
+        value = self.value(node, scope)
+        if not isinstance(value, Quantity):
+            raise PropcError(f"expected a number, and this is {_kind(value)}", self.span(node))
+        return value
+
+    def formula(self, node: Node, scope: Scope) -> Formula:
+        value = self.value(node, scope)
+        if isinstance(value, Quantity | Choice | Function):
+            hint = "compare it with something"
+            raise PropcError(f"expected a condition, and this is {_kind(value)}", self.span(node), hint)
+        return value
+
+    def integer(self, node: Node, scope: Scope) -> int:
+        return self.quantity(node, scope).integer(self.span(node))
+
+    def _quantities(self, parts: Sequence[Node], scope: Scope) -> list[Quantity]:
+        return [self.quantity(part, scope) for part in parts]
+
+    def _formulas(self, parts: Sequence[Node], scope: Scope) -> tuple[Formula, ...]:
+        return tuple(self.formula(part, scope) for part in parts)
+
+    def _name(self, parts: list[Any], scope: Scope, span: Span) -> Value:
+        name = str(parts[0])
+        if name not in scope:
+            hint = did_you_mean(name, [*scope, *_ARGUMENT_COUNTS])
+            raise PropcError(f"`{name}` is not defined", span, hint)
+        return scope[name]
+
+    def _implication(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        premise, conclusion = self._formulas(parts, scope)
+        return Or((Not(premise, span), conclusion), span)
+
+    def _bindings(self, binder: Node, scope: Scope) -> Iterator[Scope]:
+        name, domain, condition = binder.children
+        for item in self.quantity(domain, scope).rows(self.span(domain)):
+            inner = scope.new_child({str(name): item})
+            if condition is None or self._decide(condition, inner):
+                yield inner
+
+    def _decide(self, condition: Node, scope: Scope) -> bool:
+        formula = self.formula(condition, scope)
+        if any(isinstance(node, Atom) and node.margin.terms for node in nodes([formula])):
+            hint = "use `implies` for a condition on inputs or outputs"
+            raise PropcError("a filter may read only indices and constants", self.span(condition), hint)
+        return holds(formula, [], [])
+
+    def _quantifier(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        keyword, binder, body = parts
+        terms = [self.formula(body, inner) for inner in self._bindings(binder, scope)]
+        return (And if keyword == "forall" else Or)(tuple(terms), span)
+
+    def _generator(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        body, *binders = parts
+        scopes = [scope]
+        for binder in binders:
+            scopes = [inner for outer in scopes for inner in self._bindings(binder, outer)]
+        items = [self.quantity(body, inner) for inner in scopes]
+        return self.algebra.stack(items, span) if items else Quantity(tensor([], (0,)))
+
+    def _comparison(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        sides = pairwise([self.value(part, scope) for part in parts[::2]])
+        links = zip(parts[1::2], sides, strict=True)
+        return And(tuple(self._compare(a, str(operator), b, span) for operator, (a, b) in links), span)
+
+    def _compare(self, left: Value, operator: str, right: Value, span: Span) -> Formula:
+        is_equality = operator in ("==", "!=")
+        if isinstance(left, Quantity) and isinstance(right, Quantity):
+            formula = self.algebra.compare(left, operator, right, span)
+            if is_equality and reads_outputs(formula):
+                hint = "write `abs(a - b) <= tolerance`"
+                raise PropcError(f"`{operator}` on outputs would hinge on rounding", span, hint)
+            return formula
+        choice, index = (left, right) if isinstance(left, Choice) else (right, left)
+        if is_equality and isinstance(choice, Choice) and isinstance(index, Quantity):
+            formula = self._wins(choice, index.integer(span), span)
+            return formula if operator == "==" else Not(formula, span)
+        raise PropcError(f"`{operator}` cannot compare {_kind(left)} with {_kind(right)}", span)
+
+    def _wins(self, choice: Choice, winner: int, span: Span) -> Formula:
+        scores = choice.scores.flat
+        if not 0 <= winner < len(scores):
+            raise PropcError(f"{winner} is not an index of these {len(scores)} scores", span)
+        self.algebra.charge(len(scores), span)
+        beats = ">" if choice.largest else "<"
+        # The first index wins a tie.
+        terms = (
+            piecewise.compare(scores[winner], beats if rival < winner else f"{beats}=", score, span)
+            for rival, score in enumerate(scores)
+            if rival != winner
+        )
+        return And(tuple(terms), span)
+
+    def _membership(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        left, negated, right = self.value(parts[0], scope), parts[1], parts[2]
+        is_list = right.data == "list"  # Its items stay apart, since the ends of a range may differ in shape.
+        items = self._quantities(right.children, scope) if is_list else self.quantity(right, scope).rows(span)
+        formula: Formula
+        if not isinstance(left, Quantity) or left.is_index:
+            formula = Or(tuple(self._compare(left, "==", item, span) for item in items), span)
+        elif len(items) == 2 and right.data != "call":
+            ends = self._compare(left, ">=", items[0], span), self._compare(left, "<=", items[1], span)
+            formula = And(ends, span)
+        else:
+            raise PropcError("for a real value, `in` takes a range `[low, high]`", self.span(right))
+        return Not(formula, span) if negated else formula
+
+    def _sum(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        signed = zip(["+", *parts[1::2]], parts[::2], strict=True)
+        return self.algebra.add([self._sign(list(term), scope, span) for term in signed], span)
+
+    def _sign(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        operand = self.quantity(parts[1], scope)
+        return self.algebra.negate(operand, span) if parts[0] == "-" else operand
+
+    def _product(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        operations = {"*": self.algebra.multiply, "/": self.algebra.divide, "@": self.algebra.matmul}
+        result, *factors = self._quantities(parts[::2], scope)
+        for operator, factor in zip(parts[1::2], factors, strict=True):
+            result = operations[str(operator)](result, factor, span)
+        return result
+
+    def _index(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        operand = self.quantity(parts[0], scope)
+        shape = operand.elements.shape
+        if len(parts) - 1 > len(shape):
+            raise PropcError(f"too many indices for the shape {list(shape)}", span)
+        key = [self._subscript(part, size, scope) for part, size in zip(parts[1:], shape, strict=False)]
+        if sum(isinstance(part, list) for part in key) > 1:
+            raise PropcError("only one axis at a time can take a list of indices", span)
+        return replace(operand, elements=operand.elements[(*key, ...)])
+
+    def _subscript(self, node: Node, size: int, scope: Scope) -> Any:
+        span = self.span(node)
+        if node.data == "slice":
+            ends = [None if part is None else self.integer(part, scope) for part in node.children]
+            if ends[2:] == [0]:
+                raise PropcError("the step of a slice cannot be zero", span)
+            if any(end is not None and abs(end) > size for end in ends[:2]):
+                raise PropcError(f"this slice runs past an axis of size {size}", span)
+            return slice(*ends)
+        value = self.quantity(node, scope)
+        indices = [item.integer(span) for item in (value.rows(span) if value.elements.ndim else [value])]
+        for index in indices:
+            if not -size <= index < size:
+                raise PropcError(f"index {index} is outside an axis of size {size}", span)
+        return indices if value.elements.ndim else indices[0]
+
+    def _call(self, parts: list[Any], scope: Scope, span: Span) -> Value:
+        name, arguments = str(parts[0]), parts[1:]
+        function = scope.get(name)
+        if isinstance(function, Function):
+            fewest = len(function.parameters)
+            most: float = fewest
+        elif name in _ARGUMENT_COUNTS:
+            fewest, most = _ARGUMENT_COUNTS[name]
+        else:
+            raise PropcError(f"`{name}` is {_kind(self._name(parts, scope, span))}, not a function", span)
+        if not fewest <= len(arguments) <= most:
+            wanted = str(fewest) if fewest == most else f"{fewest} to {most}"
+            raise PropcError(f"`{name}` takes {wanted} argument(s), not {len(arguments)}", span)
+        if isinstance(function, Function):
+            values = [self.value(argument, scope) for argument in arguments]
+            bound = dict(zip(function.parameters, values, strict=True))
+            return self.value(function.body, function.scope.new_child(bound))
+        return self._builtin(name, self._quantities(arguments, scope), arguments[0].data == "generator", span)
+
+    def _builtin(self, name: str, operands: list[Quantity], is_generator: bool, span: Span) -> Value:
+        first = operands[0]
+        match name:
+            case "abs":
+                return self.algebra.extremum(True, [first, self.algebra.negate(first, span)], span)
+            case "argmax" | "argmin":
+                return Choice(first, name == "argmax")
+            case "len":
+                if not first.elements.ndim:
+                    raise PropcError("a single number has no length", span)
+                return Quantity.number(len(first.elements), is_index=True)
+            case "range":
+                return self._range([operand.integer(span) for operand in operands], span)
+            case "value":
+                return replace(first, unit=None)
+        if len(operands) == 1:
+            elements = first.elements if is_generator else np.ravel(first.elements)
+            operands = replace(first, elements=elements).rows(span)
+        if name == "sum":
+            return self.algebra.add([Quantity.number(0), *operands], span)
+        return self.algebra.extremum(name == "max", operands, span)
+
+    def _range(self, arguments: list[int], span: Span) -> Quantity:
+        if arguments[2:] == [0]:
+            raise PropcError("the step of a range cannot be zero", span)
+        numbers = range(*arguments)
+        self.algebra.charge(max(0, (numbers.stop - numbers.start) // numbers.step), span)
+        return Quantity(tensor([Affine((), Fraction(n)) for n in numbers], (len(numbers),)), is_index=True)

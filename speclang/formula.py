@@ -1,0 +1,149 @@
+"""Formulas over affine comparisons, and the one walk that every pass uses.
+
+A formula is a DAG. Nodes compare by identity, so no operation recurses or visits a shared node twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, assert_never
+
+from propc.speclang.affine import ONE, Affine
+from propc.speclang.errors import Span
+from propc.speclang.numbers import Bools, Ints, Rationals
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Atom:
+    """`margin > 0` if `strict`, else `margin >= 0`."""
+
+    margin: Affine
+    strict: bool
+    span: Span | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Bounds:
+    """A conjunction of plain bounds on inputs, in arrays because there may be millions."""
+
+    variables: Ints
+    is_upper: Bools
+    strict: Bools
+    values: Rationals
+    span: Span | None = None
+
+    def atoms(self) -> tuple[Atom, ...]:
+        columns = self.variables.tolist(), self.is_upper.tolist(), self.strict.tolist()
+        margins = (
+            (Affine(((variable, -ONE),), value) if is_upper else Affine(((variable, ONE),), -value), strict)
+            for variable, is_upper, strict, value in zip(*columns, self.values.fractions(), strict=True)
+        )
+        return tuple(Atom(margin, strict, self.span) for margin, strict in margins)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class And:
+    terms: tuple[Formula, ...]
+    span: Span | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Or:
+    terms: tuple[Formula, ...]
+    span: Span | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Not:
+    operand: Formula
+    span: Span | None = None
+
+
+Formula = Atom | Bounds | And | Or | Not
+TRUE, FALSE = And(()), Or(())
+
+
+def children(node: Formula) -> tuple[Formula, ...]:
+    if isinstance(node, And | Or):
+        return node.terms
+    return (node.operand,) if isinstance(node, Not) else ()
+
+
+def nodes(roots: Iterable[Formula]) -> Iterator[Formula]:
+    """Every distinct node once, children first, left to right."""
+    seen: set[Formula] = set()
+    stack: list[tuple[Formula | None, Iterator[Formula]]] = [(None, iter(roots))]
+    while stack:
+        parent, pending = stack[-1]
+        for child in pending:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(children(child))))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                yield parent
+
+
+def fold(roots: Sequence[Formula], combine: Callable[[Formula, list[T]], T]) -> list[T]:
+    """Each root's value, where a node's value is `combine(node, its children's values)`."""
+    values: dict[Formula, T] = {}
+    for node in nodes(roots):
+        values[node] = combine(node, [values[child] for child in children(node)])
+    return [values[root] for root in roots]
+
+
+def conjuncts(formula: Formula) -> tuple[Formula, ...]:
+    return formula.terms if isinstance(formula, And) else (formula,)
+
+
+def reads_outputs(formula: Formula) -> bool:
+    return any(isinstance(node, Atom) and node.margin.reads_outputs for node in nodes([formula]))
+
+
+def push_negations(formula: Formula) -> Formula:
+    """An equivalent formula, with the same margin, that has no `Not`."""
+    order = list(nodes([formula]))
+    # Parents first, to learn which polarities are needed: complementing `Bounds` is costly.
+    wanted = {(formula, False)}
+    for node in reversed(order):
+        for negated in (False, True):
+            if (node, negated) in wanted:
+                wanted.update((child, negated != isinstance(node, Not)) for child in children(node))
+    built: dict[tuple[Formula, bool], Formula] = {}
+    for node in order:
+        for negated in (False, True):
+            if (node, negated) in wanted:
+                terms = tuple(built[child, negated != isinstance(node, Not)] for child in children(node))
+                built[node, negated] = _rebuild(node, negated, terms)
+    return built[formula, False]
+
+
+def complement(formula: Formula) -> Formula:
+    """The formula that holds exactly where `formula` fails, ties included."""
+    return push_negations(Not(formula))
+
+
+def _rebuild(node: Formula, negated: bool, terms: tuple[Formula, ...]) -> Formula:
+    match node:
+        case Atom():
+            return _opposite(node) if negated else node
+        case Bounds():
+            return Or(tuple(map(_opposite, node.atoms())), node.span) if negated else node
+        case And():
+            return (Or if negated else And)(terms, node.span)
+        case Or():
+            return (And if negated else Or)(terms, node.span)
+        case Not():
+            return terms[0]
+        case _:
+            assert_never(node)
+
+
+def _opposite(atom: Atom) -> Atom:
+    # Ties change sides: the complement of m >= 0 is -m > 0.
+    return Atom(-atom.margin, not atom.strict, atom.span)

@@ -1,0 +1,216 @@
+"""Prints specs and formulas as `.prop` text that a person would write."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, children, conjuncts, fold
+from propc.speclang.numbers import format_number
+from propc.speclang.spec import Signature, Spec
+
+_LINE_WIDTH = 100
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_NEGATED = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+
+Side = int | str  # A lone variable, or finished text.
+
+
+@dataclass(frozen=True, slots=True)
+class _Comparison:
+    left: Side
+    operator: str
+    right: Side
+
+    def mirrored(self) -> _Comparison:
+        return _Comparison(self.right, _MIRRORED[self.operator], self.left)
+
+
+_Part = _Comparison | str
+
+
+def format_spec(spec: Spec) -> str:
+    """The text of a spec with plain, unnormalised tensors, such as a VNN-LIB query gives."""
+    printer = _Printer(spec.signature, spec.spellings)
+    lines = [f"arithmetic {spec.arithmetic}", ""] if spec.arithmetic else []
+    for keyword, tensors in (("input ", spec.signature.inputs), ("output", spec.signature.outputs)):
+        lines += [f"{keyword} {tensor.name}{list(tensor.shape) or ''}" for tensor in tensors]
+    for prop in spec.properties:
+        lines += ["", f"property {prop.name} {{"]
+        lines += printer.statements("assume", prop.assumption)
+        lines += printer.statements("require", prop.requirement) or ["    require true"]
+        lines.append("}")
+    return "\n".join(lines) + "\n"
+
+
+def format_formula(formula: Formula, signature: Signature, limit: int = 400) -> str:
+    """One line, cut off after `limit` characters."""
+    return _Printer(signature, {}, limit).text(formula)
+
+
+class _Printer:
+    def __init__(self, signature: Signature, spellings: Mapping[Fraction, str], limit: int | None = None):
+        self.signature = signature
+        self.spellings = spellings
+        self.limit = limit
+
+    def statements(self, keyword: str, formula: Formula) -> list[str]:
+        terms = conjuncts(formula)
+        wrapped = [self._wrapped(term) if isinstance(term, Or) else "" for term in terms]
+        return [f"    {keyword} {part}" for part in self._parts(And(terms), wrapped)]
+
+    def text(self, formula: Formula) -> str:
+        if isinstance(formula, Atom | Bounds):
+            formula = And((formula,))
+        return fold([formula], self._node)[0][0]
+
+    def _wrapped(self, formula: Or) -> str:
+        parts = self._parts(formula, [_bracketed(*text) for text in fold(formula.terms, self._node)])
+        short = sum(map(len, parts)) + 4 * len(parts) + len("    require") <= _LINE_WIDTH
+        return (" or " if short else "\n        or ").join(parts) or "false"
+
+    def _node(self, node: Formula, terms: list[tuple[str, bool]]) -> tuple[str, bool]:
+        """The text of a connective, and whether it needs brackets inside another."""
+        if isinstance(node, Atom | Bounds):
+            return "", False  # The parent prints these, to group them with their siblings.
+        if isinstance(node, Not):
+            return f"not ({terms[0][0] or self.text(node.operand)})", False
+        parts = self._parts(node, [_bracketed(*term) for term in terms])
+        text = " and ".join(parts) or "true" if isinstance(node, And) else " or ".join(parts) or "false"
+        if self.limit and len(text) > self.limit:
+            text = f"{text[: self.limit]} ..."
+        return text, len(parts) > 1
+
+    def _parts(self, node: And | Or, texts: Sequence[str]) -> list[str]:
+        is_and = isinstance(node, And)
+        parts: list[_Part] = []
+        for term, text in zip(children(node), texts, strict=True):
+            if isinstance(term, Atom):
+                parts.append(self._comparison(term))
+            elif isinstance(term, Bounds):
+                parts += _bound_comparisons(term) if is_and else [f"({self.text(term)})"]
+            else:
+                parts.append(text)
+        parts = self._with_choices(_pivots_on_the_left(parts), is_and)
+        return list(self._with_slices(self._with_ranges(parts) if is_and else parts, is_and))
+
+    def _number(self, value: Fraction) -> str:
+        return self.spellings.get(value) or format_number(value)
+
+    def _comparison(self, atom: Atom) -> _Comparison:
+        margin, operator = atom.margin, ">" if atom.strict else ">="
+        if all(coefficient < 0 for _, coefficient in margin.terms):
+            margin, operator = -margin, _MIRRORED[operator]
+        left = Affine(tuple(term for term in margin.terms if term[1] > 0))
+        return _Comparison(self._side(left), operator, self._side(left - margin))
+
+    def _side(self, form: Affine) -> Side:
+        if not form.terms:
+            return self._number(form.constant)
+        if form == Affine.variable(form.terms[0][0]):
+            return form.terms[0][0]
+        text = " + ".join(
+            ("" if coefficient == 1 else f"{self._number(coefficient)} * ") + self.signature.name(variable)
+            for variable, coefficient in form.terms
+        )
+        sign = "-" if form.constant < 0 else "+"
+        return f"{text} {sign} {self._number(abs(form.constant))}" if form.constant else text
+
+    def _with_choices(self, parts: list[_Part], is_and: bool) -> list[_Part]:
+        """Replace comparisons that amount to exactly `argmax(y) == k`, ties included, or its negation."""
+        rivals: dict[tuple[int, bool], dict[int, int]] = defaultdict(dict)
+        for place, part in enumerate(parts):
+            if isinstance(part, _Comparison) and isinstance(part.left, int) and isinstance(part.right, int):
+                operator = part.operator if is_and else _NEGATED[part.operator]
+                same_tensor = self.signature.locate(part.left)[0] is self.signature.locate(part.right)[0]
+                if same_tensor and (len(operator) == 1) == (part.right < part.left):
+                    rivals[part.left, operator[0] == ">"][part.right] = place
+        replaced: dict[int, str] = {}
+        for (winner, largest), places in rivals.items():
+            tensor, index = self.signature.locate(winner)
+            if len(places) == tensor.size - 1 > 1:
+                label = tensor.labels[index] if tensor.labels else index
+                text = f"arg{'max' if largest else 'min'}({tensor.name}) {'==' if is_and else '!='} {label}"
+                replaced |= dict.fromkeys(places.values(), "") | {min(places.values()): text}
+        return [kept for place, part in enumerate(parts) if (kept := replaced.get(place, part))]
+
+    def _with_ranges(self, parts: list[_Part]) -> list[_Part]:
+        """Join a variable's two closed bounds into one range."""
+        result: list[_Part] = []
+        unpaired: dict[tuple[int, str], tuple[int, str]] = {}
+        for part in parts:
+            match part:
+                case _Comparison(int(variable), "<=" | ">=" as operator, str(end)) if "[" not in end:
+                    partner = unpaired.pop((variable, _MIRRORED[operator]), None)
+                    if partner:
+                        low, high = (end, partner[1]) if operator == ">=" else (partner[1], end)
+                        pinned = low == high and variable < FIRST_OUTPUT
+                        words = ("==", low) if pinned else ("in", f"[{low}, {high}]")
+                        result[partner[0]] = _Comparison(variable, *words)
+                        continue
+                    unpaired[variable, operator] = len(result), end
+            result.append(part)
+        return result
+
+    def _with_slices(self, parts: list[_Part], is_and: bool) -> Iterator[str]:
+        """Print comparisons that differ only in stepping through a vector as one, on a slice."""
+        start = 0
+        while start < len(parts):
+            first = parts[start]
+            if isinstance(first, str):
+                yield first
+                start += 1
+                continue
+            left, right = (self._run(parts, start, side) for side in ("left", "right"))
+            right = right if left == 1 else 1
+            sides = [self._slice(first.left, left), self._slice(first.right, right)]
+            if not is_and and left * right > 1:
+                largest = (first.operator[0] == ">") == (left > 1)
+                sides[right > 1] = f"{'max' if largest else 'min'}({sides[right > 1]})"
+            yield f"{sides[0]} {first.operator} {sides[1]}"
+            start += left * right
+
+    def _run(self, parts: list[_Part], start: int, side: str) -> int:
+        first = parts[start]
+        variable = getattr(first, side)
+        if not isinstance(first, _Comparison) or isinstance(variable, str):
+            return 1
+        tensor, index = self.signature.locate(variable)
+        room = min(tensor.size - index, len(parts) - start) if len(tensor.shape) == 1 else 1
+        steps = (n for n in range(1, room) if parts[start + n] != replace(first, **{side: variable + n}))
+        return 1 if tensor.labels else next(steps, room)
+
+    def _slice(self, side: Side, length: int) -> str:
+        if isinstance(side, str):
+            return side
+        if length == 1:
+            return self.signature.name(side)
+        tensor, index = self.signature.locate(side)
+        return tensor.name if length == tensor.size else f"{tensor.name}[{index}:{index + length}]"
+
+
+def _bracketed(text: str, needs_brackets: bool) -> str:
+    return f"({text})" if needs_brackets else text
+
+
+def _bound_comparisons(bounds: Bounds) -> list[_Comparison]:
+    columns = bounds.variables, bounds.is_upper, bounds.strict, bounds.values.text
+    return [
+        _Comparison(variable, ("<" if is_upper else ">") + ("" if strict else "="), text)
+        for variable, is_upper, strict, text in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+
+
+def _pivots_on_the_left(parts: list[_Part]) -> list[_Part]:
+    """Turn each comparison of two variables so that the one compared more often comes first."""
+    pairs = {
+        part
+        for part in parts
+        if isinstance(part, _Comparison) and isinstance(part.left, int) and isinstance(part.right, int)
+    }
+    uses = Counter(side for pair in pairs for side in (pair.left, pair.right))
+    mirrored: dict[_Part, _Part] = {pair: pair.mirrored() for pair in pairs if uses[pair.right] > uses[pair.left]}
+    return [mirrored.get(part, part) for part in parts]
