@@ -1,0 +1,1 @@
+"""Passes, back ends and the import of ONNX networks."""

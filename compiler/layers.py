@@ -1,0 +1,204 @@
+"""Folds a `Net` into dense ReLU layers, keeping track of the rounding that folding brings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, assert_never
+
+import numpy as np
+
+from propc.compiler import net
+from propc.speclang.errors import PropcError
+from propc.speclang.limits import MAX_MATRIX_ENTRIES
+from propc.speclang.numbers import Array, Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """`weight @ values[first:first + weight.shape[1]] + bias`, where the values are the inputs and then
+    each ReLU layer's results.
+
+    The `sizes` are the same products over absolute values. Each entry is within `roundings` float64
+    roundings of its size from the exact one, which is what lets bounds allow for folding.
+    """
+
+    first: int
+    weight: Floats
+    bias: Floats
+    weight_sizes: Floats
+    bias_sizes: Floats
+    roundings: int
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.first, self.first + self.weight.shape[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Layers:
+    """Every layer but the last is followed by a ReLU."""
+
+    input_size: int
+    layers: tuple[Layer, ...]
+
+    @property
+    def value_count(self) -> int:
+        return self.input_size + sum(len(layer.bias) for layer in self.layers[:-1])
+
+    def astype(self, dtype: type[np.floating[Any]]) -> Layers:
+        layers = (
+            Layer(a.first, a.weight.astype(dtype), a.bias.astype(dtype), a.weight_sizes, a.bias_sizes, a.roundings)
+            for a in self.layers
+        )
+        return Layers(self.input_size, tuple(layers))
+
+    def forward(self, points: Array) -> tuple[Array, Array]:
+        """Outputs and all values, with a column for each column of `points`."""
+        values = np.empty((self.value_count, points.shape[1]), self.layers[0].weight.dtype)
+        values[: (end := self.input_size)] = points
+        for layer in self.layers[:-1]:
+            result = values[end : (end := end + len(layer.bias))]
+            np.matmul(layer.weight, values[layer.columns], out=result)
+            result += layer.bias[:, None]
+            np.maximum(result, 0, out=result)
+        last = self.layers[-1]
+        return last.weight @ values[last.columns] + last.bias[:, None], values
+
+    def gradient(self, values: Array, on_outputs: Array) -> Array:
+        """The gradient by the inputs of `sum(on_outputs * outputs)`, at the `values` of a forward pass."""
+        slopes, end = np.zeros_like(values), len(values)
+        slopes[self.layers[-1].columns] = self.layers[-1].weight.T @ on_outputs
+        for layer in reversed(self.layers[:-1]):
+            own = slice(end - len(layer.bias), end)
+            slopes[layer.columns] += layer.weight.T @ (slopes[own] * (values[own] > 0))
+            end = own.start
+        return slopes[: self.input_size]
+
+    def followed_by(self, on_inputs: Floats | None, on_outputs: Floats, offsets: Floats) -> Layers:
+        """The network whose outputs are `on_inputs @ x + on_outputs @ y + offsets`."""
+        last = self.layers[-1]
+        block = {last.first: np.stack([last.weight, last.weight_sizes])}
+        form = _Form(block, np.stack([last.bias, last.bias_sizes]), last.roundings).times(on_outputs)
+        rest = _Form({} if on_inputs is None else {0: _with_sizes(on_inputs)}, _with_sizes(offsets), 1)
+        return Layers(self.input_size, (*self.layers[:-1], _layer([form, rest])))
+
+
+def _with_sizes(array: Floats) -> Floats:
+    return np.stack([array, np.abs(array)])
+
+
+def _check_size(rows: int, columns: int) -> None:
+    if rows * columns > MAX_MATRIX_ENTRIES:
+        raise PropcError(f"a {rows} by {columns} layer is past the limit of {MAX_MATRIX_ENTRIES:,} weights")
+
+
+def _matrix(block: Floats) -> Floats:
+    if block.ndim == 3:
+        return block
+    _check_size(block.shape[1], block.shape[1])
+    return block[:, :, None] * np.eye(block.shape[1])
+
+
+@dataclass(frozen=True, slots=True)
+class _Form:
+    """An affine map of earlier values. Every array's first axis holds the entries, then their sizes."""
+
+    blocks: dict[int, Floats]  # By first value read: a matrix, or a vector that stands for a diagonal one.
+    offset: Floats
+    roundings: int
+
+    @staticmethod
+    def identity(first: int, size: int) -> _Form:
+        return _Form({first: np.ones((2, size))}, np.zeros((2, size)), 0)
+
+    def times(self, matrix: Floats) -> _Form:
+        """`matrix` applied to each consecutive group of as many elements as it has columns."""
+        pair, width = _with_sizes(matrix), matrix.shape[1]
+        groups = self.offset.shape[1] // width
+
+        def product(block: Floats) -> Floats:
+            if block.ndim == 2 and groups == 1:
+                return pair * block[:, None, :]
+            _check_size(groups * len(matrix), block.shape[-1])
+            grouped = _matrix(block).reshape(2, groups, width, -1)
+            return np.asarray(pair[:, None] @ grouped).reshape(2, groups * len(matrix), -1)
+
+        blocks = {first: product(block) for first, block in self.blocks.items()}
+        return _Form(blocks, product(self.offset[:, :, None])[:, :, 0], self.roundings + width + 1)
+
+    def scaled(self, factors: Floats) -> _Form:
+        pair = _with_sizes(factors)
+        blocks = {first: b * (pair if b.ndim == 2 else pair[:, :, None]) for first, b in self.blocks.items()}
+        return _Form(blocks, self.offset * pair, self.roundings + 5)  # A factor may be a rounded quotient.
+
+    def picked(self, picks: Array) -> _Form:
+        """The elements at `picks`, and zero wherever a pick is out of range."""
+        inside = (picks >= 0) & (picks < self.offset.shape[1])
+        picks = np.where(inside, picks, 0)
+        blocks = {}
+        for first, block in self.blocks.items() if inside.any() else ():
+            _check_size(len(picks), block.shape[-1])
+            if block.ndim == 2:
+                blocks[first] = np.zeros((2, len(picks), block.shape[1]))
+                blocks[first][:, np.arange(len(picks)), picks] = block[:, picks] * inside
+            else:
+                blocks[first] = block[:, picks] * inside[:, None]
+        return _Form(blocks, self.offset[:, picks] * inside, self.roundings)
+
+
+def _total(forms: Iterable[_Form]) -> _Form:
+    terms = list(forms)
+    blocks: dict[int, Floats] = {}
+    for form in terms:
+        for first, block in form.blocks.items():
+            if (known := blocks.get(first)) is not None:
+                block = known + block if known.ndim == block.ndim else _matrix(known) + _matrix(block)
+            blocks[first] = block
+    offset = np.sum([form.offset for form in terms], axis=0)
+    return _Form(blocks, offset, max(form.roundings for form in terms) + len(terms))
+
+
+def _layer(forms: list[_Form]) -> Layer:
+    """The layer that computes the sum of `forms`."""
+    blocks = [(first, _matrix(block)) for form in forms for first, block in form.blocks.items()]
+    first = min((start for start, _ in blocks), default=0)
+    end = max((start + block.shape[2] for start, block in blocks), default=1)
+    offset = np.sum([form.offset for form in forms], axis=0)
+    _check_size(offset.shape[1], end - first)
+    weight = np.zeros((2, offset.shape[1], end - first))
+    for start, block in blocks:
+        weight[:, :, start - first : start - first + block.shape[2]] += block
+    roundings = max(form.roundings for form in forms) + len(forms)
+    return Layer(first, weight[0], offset[0], weight[1], offset[1], roundings)
+
+
+def fold_layers(network: net.Net) -> Layers:
+    forms: dict[int, _Form] = {}
+    layers: list[Layer] = []
+    last_use = {source: place for place, node in enumerate(network.nodes) for source in net.sources(node)}
+    end = 0
+    for place, node in enumerate(network.nodes):
+        match node:
+            case net.Input() | net.Relu():
+                layers += [_layer([forms[source]]) for source in net.sources(node)]
+                forms[place], end = _Form.identity(end, node.size), end + node.size
+            case net.Constant():
+                forms[place] = _Form({}, _with_sizes(network.weights[node.weight].ravel()), 0)
+            case net.Dense():
+                weight = network.weights[node.weight]
+                forms[place] = forms[node.source].times(weight if node.transposed else weight.T)
+            case net.Scale():
+                forms[place] = forms[node.source].scaled(network.weights[node.weight])
+            case net.Sum():
+                forms[place] = _total(forms[source] for source in node.sources)
+            case net.Index():
+                starts = np.cumsum([0, *(network.nodes[source].size for source in node.sources)])
+                parts = zip(node.sources, starts, strict=False)
+                forms[place] = _total(forms[source].picked(node.picks - start) for source, start in parts)
+            case _:
+                assert_never(node)
+        for source in set(net.sources(node)):
+            if last_use[source] == place:
+                del forms[source]
+    return Layers(network.nodes[0].size, (*layers, _layer([forms[len(network.nodes) - 1]])))
