@@ -1,0 +1,1 @@
+"""Bounds and search on a compiled spec and a network."""

@@ -1,0 +1,62 @@
+"""Runs the kernel on a batch of boxes, on every core."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from time import perf_counter
+
+import numpy as np
+
+from propc.compiler.layers import Layer, Layers
+from propc.runtime.bounds.kernel.boxes import bound_boxes
+from propc.runtime.bounds.kernel.data import Batch, pack, scratch
+from propc.speclang.numbers import Array, Bools, Floats
+
+_MOST_THREADS = 8
+_WORTH_A_THREAD = 150e-6  # Seconds of work.
+
+
+def _cores() -> int:
+    return min(_MOST_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "propc")
+
+
+class BoxBounds:
+    """Lower bounds on `clauses`, each a disjunction of the rows that `layers` computes."""
+
+    def __init__(self, layers: Layers, clauses: Sequence[Sequence[int]]) -> None:
+        self._network = pack(layers, clauses)
+        self._scratch = [scratch(self._network)]
+        self.cores = _cores()
+        self.seconds_per_box = 0.0  # On one core, in the last batch.
+
+    def __call__(self, lower: Floats, upper: Floats, wanted: Bools, states: Array, bounds: Floats) -> Batch:
+        """Updates `states` and `bounds` in place. Zeros and minus infinity are valid for any box."""
+        count = len(lower)
+        batch = Batch(lower, upper, wanted, states, bounds, lower.copy(), np.zeros_like(lower), np.zeros(count))
+        threads = max(1, min(self.cores, count, int(count * self.seconds_per_box / _WORTH_A_THREAD)))
+        self._scratch += [scratch(self._network) for _ in range(len(self._scratch), threads)]
+        others = [
+            _helpers(os.getpid()).submit(bound_boxes, self._network, *self._scratch[k], batch, k, threads)
+            for k in range(1, threads)
+        ]
+        started = perf_counter()
+        bound_boxes(self._network, *self._scratch[0], batch, 0, threads)
+        self.seconds_per_box = (perf_counter() - started) / -(-count // threads)
+        for other in others:
+            other.result()
+        return batch
+
+
+@cache
+def load_kernel() -> None:
+    """Load the kernel's machine code, or compile and cache it the first time after installing."""
+    one = np.ones((1, 1))
+    bounds = BoxBounds(Layers(1, (Layer(0, one, one[0], one, one[0], 0),)), [[0]])
+    bounds(one, one, one > 0, np.zeros((1, 1), np.int8), one.copy())

@@ -1,0 +1,1 @@
+"""Decides requirements by attack and input splitting."""
