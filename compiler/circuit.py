@@ -1,105 +1,69 @@
-"""Formulas as numbers: a matrix of rows over the model's own values, and an and/or DAG above them."""
+"""A compiled spec as numbers: a matrix of rows over the model's own values, and an and/or DAG above them."""
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 
-from propc.speclang.affine import FIRST_OUTPUT, ONE, Affine
+from propc.compiler.compiled import CompiledProperty, CompiledSpec
+from propc.compiler.gates import Gates, Numbering
+from propc.speclang.affine import FIRST_OUTPUT, Affine
 from propc.speclang.errors import PropcError
-from propc.speclang.formula import And, Atom, Formula, Or, nodes
+from propc.speclang.family import Table
+from propc.speclang.formula import Atom
 from propc.speclang.limits import MAX_MATRIX_ENTRIES
 from propc.speclang.numbers import Array, Bools, Floats, Ints, Rationals, checked
-from propc.speclang.spec import Signature
+
+_Row = tuple[Affine, bool, Table | None]
 
 
-@dataclass(frozen=True, slots=True)
-class Level:
-    """Independent two-way gates. Each appends a value, the maximum or minimum of two earlier ones."""
-
-    left: Ints
-    right: Ints
-    is_max: Bools
+def check_entries(rows: int, columns: int, what: str) -> None:
+    if rows * columns > MAX_MATRIX_ENTRIES:
+        raise PropcError(f"{what} would have {rows:,} by {columns:,} entries, past the limit of {MAX_MATRIX_ENTRIES:,}")
 
 
-@dataclass(frozen=True)
-class Gates:
-    """An and/or DAG. Nodes are numbered leaves first, then gates, and a gate follows its children."""
+@dataclass(frozen=True, slots=True, eq=False)
+class MemberTables:
+    """How a family's members differ: in the offsets of some rows, and in which nodes are their margins."""
 
-    leaves: int
-    is_or: tuple[bool, ...]
-    children: tuple[tuple[int, ...], ...]
-    roots: tuple[int, ...]
+    rows: Ints
+    forms: tuple[tuple[Table, Affine], ...]  # The offset of each of `rows`.
+    roots: Ints  # Members by margins: places in `Gates.roots`.
 
-    @cached_property
-    def schedule(self) -> tuple[list[Level], Ints]:
-        """The DAG as levels of two-way gates, and where each root's value then lies.
+    def offsets(self) -> Floats:
+        """Members by `rows`."""
+        check_entries(len(self.roots), len(self.rows), "the members' offsets")
+        return np.array([table.estimate(form)[0] for table, form in self.forms]).reshape(-1, len(self.roots)).T
 
-        Pairing the two shallowest operands first keeps the depth logarithmic in the width.
-        """
-        pairs: list[tuple[int, int, bool]] = []
-        by_depth: dict[int, list[int]] = defaultdict(list)
-        placed = [(0, leaf) for leaf in range(self.leaves)]
-        for is_or, children in zip(self.is_or, self.children, strict=True):
-            ready = sorted(placed[child] for child in children)
-            while len(ready) > 1:
-                (_, left), (depth, right) = heapq.heappop(ready), heapq.heappop(ready)
-                by_depth[depth + 1].append(len(pairs))
-                heapq.heappush(ready, (depth + 1, self.leaves + len(pairs)))
-                pairs.append((left, right, is_or))
-            placed.append(ready[0])
-        groups = [by_depth[depth] for depth in sorted(by_depth)]
-        position = np.arange(self.leaves + len(pairs))
-        position[[self.leaves + pair for group in groups for pair in group]] = position[self.leaves :].copy()
-        table = np.array(pairs, np.int64).reshape(-1, 3)
-        levels = [Level(position[table[g, 0]], position[table[g, 1]], table[g, 2] == 1) for g in groups]
-        return levels, position[[placed[root][1] for root in self.roots]]
-
-    def evaluate(self, leaves: Array) -> Array:
-        """Roots by points, from leaves by points: margins from margins, or truth from truth."""
-        levels, roots = self.schedule
-        values = leaves
-        for level in levels:
-            left, right = values[level.left], values[level.right]
-            gates = np.where(level.is_max[:, None], np.maximum(left, right), np.minimum(left, right))
-            values = np.concatenate([values, gates])
-        return np.asarray(values[roots])
+    def offsets_rounded_down(self) -> Array:
+        """Members by `rows`: the largest float32 at or below each exact offset."""
+        check_entries(len(self.roots), len(self.rows), "the members' offsets")
+        result = np.empty((len(self.rows), len(self.roots)), np.float32)
+        for offsets, (table, form) in zip(result, self.forms, strict=True):
+            value, error = table.estimate(form)
+            offsets[:] = _float32_below(value - error)
+            unsure = np.flatnonzero(offsets != _float32_below(value + error))
+            groups = table.groups({variable for variable, _ in form.terms}, unsure)
+            exact = Rationals.of(table.fill(form, group[0]).constant for group in groups)
+            for group, offset in zip(groups, exact.round(np.float32, up=False), strict=True):
+                offsets[group] = offset
+        return np.ascontiguousarray(result.T)
 
 
-def number_nodes(formulas: Sequence[Formula]) -> tuple[list[Atom], Gates]:
-    """The distinct rows and the gates of simplified formulas. `true` and `false` become the rows 1 and -1."""
-    rows: dict[tuple[Affine, bool], int] = {}
-    numbers: dict[Formula, int] = {}
-    gates: list[And | Or] = []
-    for node in nodes(formulas):
-        if isinstance(node, Atom):
-            numbers[node] = rows.setdefault((node.margin, node.strict), len(rows))
-            continue
-        assert isinstance(node, And | Or)
-        if node.terms:
-            gates.append(node)
-        else:
-            constant = Affine((), ONE if isinstance(node, And) else -ONE)
-            numbers[node] = rows.setdefault((constant, False), len(rows))
-    numbers |= {gate: len(rows) + place for place, gate in enumerate(gates)}
-    return [Atom(*row) for row in rows], Gates(
-        leaves=len(rows),
-        is_or=tuple(isinstance(gate, Or) for gate in gates),
-        children=tuple(tuple(numbers[term] for term in gate.terms) for gate in gates),
-        roots=tuple(numbers[formula] for formula in formulas),
-    )
+def _float32_below(values: Floats) -> Array:
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float32)
+    return np.where(rounded > values, np.nextafter(rounded, np.float32(-np.inf)), rounded)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Circuit:
     """Row r is `offsets[r]` plus its entries times `[x, y]`, the model's flat inputs and outputs joined.
 
-    Rows keep the declared units: normalisation is folded into their entries.
+    Rows keep the declared units: normalisation is folded into their entries. The margins are the
+    roots of `gates`, or those that `members` picks.
     """
 
     input_size: int
@@ -110,22 +74,28 @@ class Circuit:
     offsets: Rationals
     strict: Bools
     gates: Gates
+    members: MemberTables | None
 
     @staticmethod
-    def of(formulas: Sequence[Formula], signature: Signature) -> Circuit:
-        atoms, gates = number_nodes(formulas)
-        rows = [signature.for_model(atom.margin) for atom in atoms]
-        variables = np.array([variable for row in rows for variable, _ in row.terms], np.int64)
-        inputs = signature.input_size
+    def of(spec: CompiledSpec) -> Circuit:
+        numbering, inputs = Numbering[_Row](), spec.input_size
+        places = [[numbering.add(case.goals, partial(_row, prop)) for case in prop.cases] for prop in spec.properties]
+        rows = [form.split_data() if table else (form, form) for form, _, table in numbering.leaves]
+        variables = np.array([variable for row, _ in rows for variable, _ in row.terms], np.int64)
+        moving = {place: (row[2], rows[place][1]) for place, row in enumerate(numbering.leaves) if row[2]}
+        members = None
+        if any(prop.family for prop in spec.properties):
+            members = MemberTables(np.array(list(moving), np.int64), tuple(moving.values()), _roots(spec, places))
         return Circuit(
             input_size=inputs,
-            output_size=signature.output_size,
-            entry_rows=np.repeat(np.arange(len(rows)), [len(row.terms) for row in rows]),
+            output_size=spec.output_size,
+            entry_rows=np.repeat(np.arange(len(rows)), [len(row.terms) for row, _ in rows]),
             entry_columns=np.where(variables < FIRST_OUTPUT, variables, variables - FIRST_OUTPUT + inputs),
-            entries=Rationals.of(checked(coefficient) for row in rows for _, coefficient in row.terms),
-            offsets=Rationals.of(checked(row.constant) for row in rows),
-            strict=np.array([atom.strict for atom in atoms], np.bool_),
-            gates=gates,
+            entries=Rationals.of(checked(coefficient) for row, _ in rows for _, coefficient in row.terms),
+            offsets=Rationals.of(checked(row.constant) * (place not in moving) for place, (_, row) in enumerate(rows)),
+            strict=np.array([strict for _, strict, _ in numbering.leaves], np.bool_),
+            gates=numbering.gates(),
+            members=members,
         )
 
     @property
@@ -136,8 +106,25 @@ class Circuit:
         """`C_x`, or None if no row reads an input, and `C_y`."""
         skipped = 0 if self.reads_inputs else self.input_size
         shape = len(self.offsets), self.input_size + self.output_size - skipped
-        if shape[0] * shape[1] > MAX_MATRIX_ENTRIES:
-            raise PropcError(f"a {shape[0]} by {shape[1]} matrix is past the limit of {MAX_MATRIX_ENTRIES:,} entries")
+        check_entries(*shape, "the spec's matrix")
         matrix = np.zeros(shape)
         matrix[self.entry_rows, self.entry_columns - skipped] = self.entries.nearest
         return (None, matrix) if skipped else (matrix[:, : self.input_size], matrix[:, self.input_size :])
+
+
+def _row(prop: CompiledProperty, atom: Atom) -> _Row:
+    table = prop.family.table if prop.family and atom.margin.reads_data else None
+    return prop.signature.for_model(atom.margin), atom.strict, table
+
+
+def _roots(spec: CompiledSpec, places: list[list[range]]) -> Ints:
+    sizes = {prop.member_count for prop in spec.properties if prop.family}
+    if len(sizes) > 1:
+        raise PropcError("families of different sizes cannot share one head", hint="choose one with `--property`")
+    count = sizes.pop()
+    check_entries(count, sum(prop.width for prop in spec.properties), "the members' margins")
+    parts = []
+    for prop, by_case in zip(spec.properties, places, strict=True):
+        padded = np.array([np.minimum(np.arange(prop.width) + roots[0], roots[-1]) for roots in by_case])
+        parts.append(padded[prop.family.variant_of if prop.family else np.zeros(count, np.int64)])
+    return np.concatenate(parts, axis=1)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from propc.compiler.circuit import Circuit
 from propc.compiler.passes import Simplifier
-from propc.compiler.regions import Box, split_assumption
+from propc.compiler.regions import Region, to_region
 from propc.speclang.errors import PropcError, Span, did_you_mean
-from propc.speclang.formula import TRUE, Formula, Or, complement, conjuncts
-from propc.speclang.spec import Arithmetic, Property, Signature, Spec
+from propc.speclang.family import Family
+from propc.speclang.formula import TRUE, And, Atom, Bounds, Formula, Or, complement, conjuncts, map_leaves
+from propc.speclang.spec import Arithmetic, Property, Replay, Signature, Spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,40 +20,84 @@ class Requirement:
     span: Span | None = None
 
 
-@dataclass(frozen=True)
-class CompiledProperty:
-    """The region is the points of `boxes`, in declared units, that meet `condition`."""
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Requirements on a region, in declared units."""
 
-    name: str
-    description: str
-    boxes: tuple[Box, ...]
-    condition: Formula
+    region: Region
     requirements: tuple[Requirement, ...]
-    span: Span | None = None
 
     @cached_property
     def goals(self) -> tuple[Formula, ...]:
-        """What must hold on every box: each requirement, or the condition's failure."""
+        """What must hold on the region's boxes: each requirement, or the failure of the region's condition."""
         formulas = tuple(requirement.formula for requirement in self.requirements)
-        if self.condition is TRUE:
+        if self.region.condition is TRUE:
             return formulas
-        simplify, outside = Simplifier(), complement(self.condition)
+        simplify, outside = Simplifier(), complement(self.region.condition)
         return tuple(simplify(Or((outside, formula))) for formula in formulas)
 
 
-@dataclass(frozen=True)
-class CompiledSpec:
+@dataclass(frozen=True, slots=True)
+class CompiledProperty:
+    """It has one case, unless it is a family: then `family.variant_of` gives each member's."""
+
+    name: str
     signature: Signature
+    cases: tuple[Case, ...]
+    family: Family | None = None
+    description: str = ""
+    span: Span | None = None
+
+    @property
+    def member_count(self) -> int:
+        return len(self.family) if self.family else 1
+
+    @property
+    def width(self) -> int:
+        """Its number of margins. A member with fewer requirements repeats its last."""
+        return max(len(case.requirements) for case in self.cases)
+
+    def case_of(self, member: int) -> Case:
+        return self.cases[self.family.variant_of[member] if self.family else 0]
+
+    def member_name(self, member: int) -> str:
+        return f"{self.name}[{self.family.member_name(member)}]" if self.family else self.name
+
+    def member(self, member: int) -> CompiledProperty:
+        """One member as a plain property, with its data filled in."""
+        if self.family is None:
+            return self
+        case, table, simplify = self.case_of(member), self.family.table, Simplifier()
+
+        def fill(leaf: Atom | Bounds) -> Formula:
+            return replace(leaf, margin=table.fill(leaf.margin, member)) if isinstance(leaf, Atom) else leaf
+
+        condition, *formulas = map_leaves([case.region.condition, *(r.formula for r in case.requirements)], fill)
+        region = case.region.filled(table, member, simplify(condition))
+        requirements = (Requirement(simplify(f), r.span) for f, r in zip(formulas, case.requirements, strict=True))
+        return replace(self, name=self.member_name(member), cases=(Case(region, tuple(requirements)),), family=None)
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledSpec:
     properties: tuple[CompiledProperty, ...]
     arithmetic: Arithmetic | None
+    models: tuple[str, ...]  # Every model that the source names, whichever properties are selected.
+    replay: Replay | None = None
 
-    @cached_property
-    def goals(self) -> tuple[Formula, ...]:
-        return tuple(goal for prop in self.properties for goal in prop.goals)
+    @property
+    def input_size(self) -> int:
+        return max(signature.input_size for signature in self._signatures())
 
-    @cached_property
-    def circuit(self) -> Circuit:
-        return Circuit.of(self.goals, self.signature)
+    @property
+    def output_size(self) -> int:
+        return max(signature.output_size for signature in self._signatures())
+
+    def _signatures(self) -> Iterable[Signature]:
+        return {id(prop.signature): prop.signature for prop in self.properties}.values()
+
+    def members(self) -> Iterator[CompiledProperty]:
+        return (prop.member(member) for prop in self.properties for member in range(prop.member_count))
 
     def select(self, names: Iterable[str]) -> CompiledSpec:
         """Only the named properties, in the spec's order; all of them if there is no name."""
@@ -68,15 +112,21 @@ class CompiledSpec:
 
 def compile_spec(spec: Spec) -> CompiledSpec:
     simplify = Simplifier()
-    properties = tuple(_compile(prop, spec.signature, simplify) for prop in spec.properties)
-    return CompiledSpec(spec.signature, properties, spec.arithmetic)
+    properties = tuple(_compile(prop, simplify) for prop in spec.properties)
+    models = tuple(dict.fromkeys(run.model for prop in properties for run in prop.signature.runs))
+    return CompiledSpec(properties, spec.arithmetic, models, spec.replay)
 
 
-def _compile(prop: Property, signature: Signature, simplify: Simplifier) -> CompiledProperty:
-    boxes, condition = split_assumption(simplify(prop.assumption, keep_bounds=True), signature.input_size)
-    spans: dict[Formula, Span | None] = {}
-    for statement in conjuncts(prop.requirement):
-        for formula in conjuncts(simplify(statement)):
-            spans.setdefault(formula, statement.span)
-    requirements = tuple(Requirement(*pair) for pair in spans.items()) or (Requirement(TRUE),)
-    return CompiledProperty(prop.name, prop.description, boxes, simplify(condition), requirements, prop.span)
+def _compile(prop: Property, simplify: Simplifier) -> CompiledProperty:
+    regions: dict[Formula, Region] = {}
+    cases = []
+    for variant in prop.variants:
+        if variant.assumption not in regions:
+            regions[variant.assumption] = to_region(And((prop.ranges, variant.assumption)), prop.signature, simplify)
+        region = regions[variant.assumption]
+        spans: dict[Formula, Span | None] = {}
+        for statement in conjuncts(variant.requirement):
+            for formula in conjuncts(simplify(region.with_shared_inputs(statement))):
+                spans.setdefault(formula, statement.span)
+        cases.append(Case(region, tuple(Requirement(*pair) for pair in spans.items()) or (Requirement(TRUE),)))
+    return CompiledProperty(prop.name, prop.signature, tuple(cases), prop.family, prop.description, prop.span)

@@ -9,45 +9,60 @@ from propc.compiler.circuit import Circuit
 from propc.compiler.compiled import CompiledSpec
 from propc.speclang.errors import PropcError
 from propc.speclang.evaluation import margins
-from propc.speclang.numbers import Array, Floats
+from propc.speclang.formula import FALSE, TRUE
+from propc.speclang.numbers import Array, Floats, Ints
 from propc.speclang.spec import Tensor
 
 _MOST_POINTS, _FEWEST_POINTS, _MOST_VALUES = 64, 4, 1 << 19
 _FLOAT32 = np.finfo(np.float32)
 
 
-def check_margins(spec: CompiledSpec, name: str, evaluate: Callable[[Array, Array], Array]) -> None:
-    """Raise unless `evaluate(x, y)`, on the model's values, is the spec's margin up to float32 rounding."""
-    circuit = spec.circuit
+def check_margins(
+    spec: CompiledSpec, circuit: Circuit, name: str, evaluate: Callable[[Array, Array, Ints], Array]
+) -> None:
+    """Raise unless `evaluate(x, y, member)`, on the model's values, is the spec's margin up to float32 rounding."""
     points = _probes(circuit)
     inputs = circuit.input_size if circuit.reads_inputs else 0
     x, y = points[:, :inputs], points[:, inputs:]
-    (x_declared, x_mean), (y_declared, y_mean) = (
-        _declared(x, spec.signature.inputs if inputs else ()),
-        _declared(y, spec.signature.outputs),
-    )
+    member = np.random.default_rng(0).integers(len(circuit.members.roots) if circuit.members else 1, size=len(y))
     with np.errstate(all="ignore"):
-        expected = margins(spec.goals, x_declared, y_declared)
-        expected = np.where(np.isinf(expected), np.sign(expected), expected)  # `true` and `false` are 1 and -1.
-        found = evaluate(x, y)
-        # The second term covers what the IR's float64 loses when it takes a mean off again.
-        allowed = _tolerance(circuit, np.abs(points) + 1e-8 * np.concatenate([x_mean, y_mean]))
+        expected, found = spec_margins(spec, x, y, member), evaluate(x, y, member)
         if np.shape(found) != expected.shape:
             raise PropcError(f"{name} does not give one margin for each of {expected.shape[1]} requirements")
-        wrong = ~(np.abs(found - expected) <= allowed)
+        # What the IR's float64 loses when it takes a mean off again.
+        tensors = {id(t): t for prop in spec.properties for t in (*prop.signature.inputs, *prop.signature.outputs)}
+        cancelled = 1e-8 * max(float(max(map(abs, t.mean)) / min(t.std)) for t in tensors.values())
+        wrong = ~(np.abs(found - expected) <= _tolerance(circuit, np.abs(points) + cancelled, member))
     if wrong.any():
         point, requirement = np.argwhere(wrong)[0]
         values = f"{found[point, requirement]:.7g} in place of {expected[point, requirement]:.7g}"
         raise PropcError(f"{name} disagrees with its spec: margin {requirement} is {values}")
 
 
-def _declared(values: Floats, tensors: Sequence[Tensor]) -> tuple[Floats, Floats]:
-    """`values` in declared units, and the size of each mean in the model's."""
-    mean, std = (
-        np.concatenate([np.empty(0), *(np.resize(np.array(part, float), size) for part, size in parts)])
-        for parts in ([(t.mean, t.size) for t in tensors], [(t.std, t.size) for t in tensors])
-    )
-    return values * std + mean, np.abs(mean / std)
+def spec_margins(spec: CompiledSpec, x: Floats, y: Floats, member: Ints) -> Floats:
+    """Points by requirements, from the IR alone, for the model's values. `x` may be empty if nothing reads it."""
+    columns = []
+    for prop in spec.properties:
+        inputs = _declared(x, prop.signature.inputs) if x.size else x
+        outputs, family = _declared(y, prop.signature.outputs), prop.family
+        result = np.empty((len(y), prop.width))
+        cases = family.variant_of[member] if family else np.zeros(len(y), np.int64)
+        for case in np.unique(cases).tolist():
+            goals, own = prop.cases[case].goals, cases == case
+            data = [column[member[own]].astype(float) for column in family.table.nearest_columns] if family else []
+            values = margins(goals, inputs[own], outputs[own], data)
+            values = np.where([goal in (TRUE, FALSE) for goal in goals], np.sign(values), values)
+            result[own] = values[:, np.minimum(np.arange(prop.width), len(goals) - 1)]
+        columns.append(result)
+    return np.concatenate(columns, axis=1)
+
+
+def _declared(values: Floats, tensors: Sequence[Tensor]) -> Floats:
+    if not any(tensor.is_normalized for tensor in tensors):
+        return values
+    mean = np.concatenate([np.resize(np.array(tensor.mean, float), tensor.size) for tensor in tensors])
+    std = np.concatenate([np.resize(np.array(tensor.std, float), tensor.size) for tensor in tensors])
+    return np.asarray(values[:, : len(std)] * std + mean)
 
 
 def _columns(circuit: Circuit) -> tuple[Array, int]:
@@ -74,11 +89,16 @@ def _probes(circuit: Circuit) -> Floats:
     return np.concatenate([scattered, corners, equal_values, on_a_row]).astype(np.float32).astype(np.float64)
 
 
-def _tolerance(circuit: Circuit, sizes: Floats) -> Floats:
+def _tolerance(circuit: Circuit, sizes: Floats, member: Ints) -> Floats:
     """A margin's rounding error is bounded through the largest row below it."""
     rows = np.tile(np.abs(circuit.offsets.nearest)[:, None], len(sizes))
     entries = np.abs(circuit.entries.nearest) + _FLOAT32.tiny
     np.add.at(rows, circuit.entry_rows, entries[:, None] * sizes.T[_columns(circuit)[0]])
+    if circuit.members:
+        rows[circuit.members.rows] += np.abs(circuit.members.offsets()[member].T)
     gates = replace(circuit.gates, is_or=(True,) * len(circuit.gates.is_or))
     roundings = np.bincount(circuit.entry_rows, minlength=1).max() + 3 * len(gates.schedule[0]) + 4
-    return np.asarray(gates.evaluate(rows).T * roundings * float(_FLOAT32.eps) + float(_FLOAT32.tiny))
+    largest = gates.evaluate(rows).T
+    if circuit.members:
+        largest = np.take_along_axis(largest, circuit.members.roots[member], axis=1)
+    return np.asarray(largest * roundings * float(_FLOAT32.eps) + float(_FLOAT32.tiny))

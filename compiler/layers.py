@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, assert_never
 
 import numpy as np
 
 from propc.compiler import net
-from propc.speclang.errors import PropcError
-from propc.speclang.limits import MAX_MATRIX_ENTRIES
-from propc.speclang.numbers import Array, Floats
+from propc.compiler.circuit import check_entries
+from propc.speclang.numbers import Array, Floats, Ints
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layer:
     """`weight @ values[first:first + weight.shape[1]] + bias`, where the values are the inputs and then
     each ReLU layer's results.
@@ -33,6 +33,13 @@ class Layer:
     @property
     def columns(self) -> slice:
         return slice(self.first, self.first + self.weight.shape[1])
+
+    @cached_property
+    def extents(self) -> Ints:
+        """For each row, the range of values outside which it has no weight."""
+        used = self.weight_sizes != 0
+        ends = np.stack([used.argmax(axis=1), used.shape[1] - used[:, ::-1].argmax(axis=1)], axis=1)
+        return np.asarray(self.first + ends)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +96,7 @@ def _with_sizes(array: Floats) -> Floats:
 
 
 def _check_size(rows: int, columns: int) -> None:
-    if rows * columns > MAX_MATRIX_ENTRIES:
-        raise PropcError(f"a {rows} by {columns} layer is past the limit of {MAX_MATRIX_ENTRIES:,} weights")
+    check_entries(rows, columns, "a layer")
 
 
 def _matrix(block: Floats) -> Floats:

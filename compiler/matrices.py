@@ -7,54 +7,99 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from propc.compiler.circuit import Gates
+from propc.compiler.circuit import Circuit, check_entries
 from propc.compiler.compiled import CompiledSpec
+from propc.compiler.gates import Gates
+from propc.compiler.regions import Region
 from propc.compiler.storage import FORMAT_VERSION, dump_spec, load_spec
 from propc.speclang.errors import PropcError
-from propc.speclang.limits import MAX_TEXT_BYTES
-from propc.speclang.numbers import Array
+from propc.speclang.limits import MAX_MODEL_BYTES
+from propc.speclang.numbers import Array, Floats, Ints, Rationals
 
 
-def spec_matrices(spec: CompiledSpec) -> dict[str, Array]:
+def spec_matrices(spec: CompiledSpec, circuit: Circuit) -> dict[str, Array]:
     """The arrays that `docs/formats.md` describes."""
-    circuit, gates = spec.circuit, spec.circuit.gates
+    gates, members = circuit.gates, circuit.members
     on_inputs, on_outputs = circuit.matrices()
-    boxes = [box.for_model(spec.signature) for prop in spec.properties for box in prop.boxes]
-    numbers = np.arange(len(spec.properties))
-    shape = len(boxes), circuit.input_size
-    return {
+    arrays = {
         "format_version": np.array(FORMAT_VERSION),
         "C_y": on_outputs,
-        **({} if on_inputs is None else {"C_x": on_inputs}),
         "d": circuit.offsets.nearest,
         "strict": circuit.strict,
         "gate_is_or": np.array(gates.is_or, np.bool_),
         "gate_starts": np.cumsum([0, *map(len, gates.children)]),
         "gate_children": np.array([child for children in gates.children for child in children], np.int64),
-        "requirement_node": np.array(gates.roots, np.int64),
-        "requirement_property": np.repeat(numbers, [len(prop.requirements) for prop in spec.properties]),
+        "requirement_node": np.array(gates.roots)[members.roots if members else ...],
+        "requirement_property": np.repeat(np.arange(len(spec.properties)), [p.width for p in spec.properties]),
         "property_names": np.array([prop.name for prop in spec.properties]),
-        "lower": np.array([box.lower.round(np.float64, up=False) for box in boxes]).reshape(shape),
-        "upper": np.array([box.upper.round(np.float64, up=True) for box in boxes]).reshape(shape),
-        "box_property": np.repeat(numbers, [len(prop.boxes) for prop in spec.properties]),
     }
+    if on_inputs is not None:
+        arrays["C_x"] = on_inputs
+    if members:
+        arrays |= {"member_rows": members.rows, "member_offsets": members.offsets()}
+    return arrays | region_arrays(spec)
 
 
-def matrix_margins(arrays: Mapping[str, Array], x: Array, y: Array) -> Array:
+def region_arrays(spec: CompiledSpec) -> dict[str, Array]:
+    """Every box of every property and member, in the model's numbers and rounded outward."""
+    regions = [(number, prop, case) for number, prop in enumerate(spec.properties) for case in range(len(prop.cases))]
+    boxes = [box.for_model(prop.signature) for _, prop, case in regions for box in prop.cases[case].region.boxes]
+    size, start = spec.input_size, 0
+    ends = np.zeros((2, len(boxes), size))
+    if boxes:
+        used = np.arange(size) < np.array([len(box.lower) for box in boxes])[:, None]
+        ends[0, used] = Rationals.join([box.lower for box in boxes]).round(np.float64, up=False)
+        ends[1, used] = Rationals.join([box.upper for box in boxes]).round(np.float64, up=True)
+    owners: list[tuple[int, int, int]] = []
+    enclosures: dict[Region, Floats] = {}
+    for number, prop, case in regions:
+        count = len(prop.cases[case].region.boxes)
+        chosen = np.flatnonzero(prop.family.variant_of == case).tolist() if prop.family else [0]
+        owners += [(number, member, box) for member in chosen for box in range(start, start + count)]
+        start += count
+    check_entries(len(owners), size, "the table of boxes")
+    properties, members, places = np.array(sorted(owners), np.int64).reshape(-1, 3).T
+    ends = ends[:, places]
+    shared = None
+    for number, prop, case in regions:
+        region, width = prop.cases[case].region, prop.signature.input_size
+        if region.moving is None and region.shared is None:
+            continue
+        rows = np.flatnonzero(properties == number)
+        rows = rows[prop.family.variant_of[members[rows]] == case] if prop.family else rows
+        if region.moving and prop.family:
+            if region not in enclosures:
+                enclosures = {region: region.moving.enclosure(prop.family.table, prop.signature).transpose(0, 2, 1)}
+            lower, upper = enclosures[region][:, members[rows]]
+            ends[0, rows, :width] = np.maximum(ends[0, rows, :width], lower)
+            ends[1, rows, :width] = np.minimum(ends[1, rows, :width], upper)
+        if region.shared is not None:
+            shared = np.tile(np.arange(size), (len(places), 1)) if shared is None else shared
+            shared[rows, :width] = region.shared
+            ends[:, rows, :width] = ends[:, rows][:, :, region.shared]
+    arrays = {"lower": ends[0], "upper": ends[1], "box_property": properties, "box_member": members}
+    return arrays if shared is None else arrays | {"box_shared": shared}
+
+
+def matrix_margins(arrays: Mapping[str, Array], x: Array, y: Array, member: Ints) -> Array:
     """Points by requirements, from the arrays alone."""
     rows = arrays["C_y"] @ y.T + arrays["d"][:, None]
     if "C_x" in arrays:
         rows += arrays["C_x"] @ x.T
+    roots = arrays["requirement_node"]
+    if "member_rows" in arrays:
+        rows[arrays["member_rows"]] += arrays["member_offsets"][member].T
+        roots = roots[member]
     groups = np.split(arrays["gate_children"], arrays["gate_starts"][1:])[:-1]
     children = tuple(tuple(group.tolist()) for group in groups)
-    gates = Gates(len(rows), tuple(arrays["gate_is_or"]), children, tuple(arrays["requirement_node"]))
-    return gates.evaluate(rows).T
+    every = Gates(len(rows), tuple(arrays["gate_is_or"]), children, tuple(range(len(rows) + len(children))))
+    return np.take_along_axis(every.evaluate(rows).T, np.atleast_2d(roots), axis=1)
 
 
 def dump_npz(spec: CompiledSpec, arrays: Mapping[str, Array]) -> bytes:
     buffer = io.BytesIO()
     text = np.frombuffer(dump_spec(spec).encode(), np.uint8)
-    np.savez_compressed(buffer, allow_pickle=False, spec=text, **arrays)
+    np.savez(buffer, allow_pickle=False, spec=text, **arrays)
     return buffer.getvalue()
 
 
@@ -63,7 +108,7 @@ def load_npz(content: bytes, origin: str) -> CompiledSpec:
         with zipfile.ZipFile(io.BytesIO(content)) as archive, archive.open("spec.npy") as member:
             np.lib.format.read_magic(member)
             np.lib.format.read_array_header_1_0(member)
-            text = member.read(MAX_TEXT_BYTES).decode()
+            text = member.read(MAX_MODEL_BYTES).decode()
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as error:
         raise PropcError(f"{origin} is not a matrix file that `propc compile` wrote") from error
     return load_spec(text, origin)

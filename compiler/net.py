@@ -4,7 +4,7 @@ A node names earlier nodes by their place in `Net.nodes`, and weights by their k
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from propc.speclang.numbers import Floats, Ints
 
@@ -75,3 +75,12 @@ def sources(node: Node) -> tuple[int, ...]:
     if isinstance(node, Index | Sum):
         return node.sources
     return () if isinstance(node, Input | Constant) else (node.source,)
+
+
+def shifted(node: Node, by: int, prefix: str) -> Node:
+    """`node` as part of a larger net, which has `by` nodes before its own and prefixes its weights."""
+    if isinstance(node, Constant | Dense | Scale):
+        node = replace(node, weight=prefix + node.weight)
+    if isinstance(node, Index | Sum):
+        return replace(node, sources=tuple(source + by for source in node.sources))
+    return node if isinstance(node, Input | Constant) else replace(node, source=node.source + by)

@@ -1,112 +1,110 @@
 """The ONNX back end: margins from affine operators and `Relu` alone."""
 
-from typing import Any
-
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from propc.compiler.circuit import Circuit
 from propc.compiler.compiled import CompiledSpec
+from propc.compiler.gates import Gates
+from propc.compiler.onnx_graph import Graph
 from propc.compiler.onnx_io import Session
-from propc.compiler.storage import dump_spec, load_spec
+from propc.compiler.storage import dump_spec
 from propc.speclang.errors import PropcError
+from propc.speclang.limits import MAX_HEAD_LEVELS
 from propc.speclang.numbers import Array, Ints
 
-_METADATA_KEY = "propc.spec"
-_OPSET, _IR_VERSION = 13, 7  # Old enough for other verifiers to read.
-_SMALL_MATRIX = 1 << 16
+SPEC_KEY = "propc.spec"
+OPSET, IR_VERSION = 13, 7  # Old enough for other verifiers to read.
+_DENSE_LIMIT = 1 << 10
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[TensorProto] = []
-
-    def add(self, operator: str, *operands: str | Array, **attributes: Any) -> str:
-        names = [operand if isinstance(operand, str) else self._constant(operand) for operand in operands]
-        output = f"{operator.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [output], output, **attributes))
-        return output
-
-    def _constant(self, array: Array) -> str:
-        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
-        return self.constants[-1].name
-
-
-def build_head(spec: CompiledSpec) -> onnx.ModelProto:
-    circuit, graph = spec.circuit, _Graph()
-    levels, roots = circuit.gates.schedule
-    values = _rows(graph, circuit)
-    for level in levels:
-        left, right = (graph.add("Gather", values, side, axis=1) for side in (level.left, level.right))
-        # max(a, b) = a + relu(b - a) and min(a, b) = a - relu(a - b). Rounding cannot flip their sign.
-        sign = np.where(level.is_max, 1, -1).astype(np.float32)
-        excess = graph.add("Relu", graph.add("Mul", graph.add("Sub", right, left), sign))
-        gates = graph.add("Add", left, graph.add("Mul", excess, sign))
-        values = graph.add("Concat", values, gates, axis=1)
-    if levels or not np.array_equal(roots, np.arange(circuit.gates.leaves)):
-        graph.add("Gather", values, roots, axis=1)
-    graph.nodes[-1].output[0] = "margin"
-
-    inputs = [_batch_of("y", circuit.output_size)]
+def build_head(spec: CompiledSpec, circuit: Circuit) -> onnx.ModelProto:
+    graph = Graph(_DENSE_LIMIT)
+    add_head(graph, circuit, "x", "y")
+    inputs = [batch_of("y", circuit.output_size)]
     if circuit.reads_inputs:
-        inputs.append(_batch_of("x", circuit.input_size))
+        inputs.append(batch_of("x", circuit.input_size))
+    if circuit.members:
+        inputs.append(helper.make_tensor_value_info("member", TensorProto.INT64, ["batch"]))
+    margin = batch_of("margin", sum(prop.width for prop in spec.properties))
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "propc_spec", inputs, [_batch_of("margin", len(roots))], graph.constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
+        helper.make_graph(graph.nodes, "propc_spec", inputs, [margin], graph.constants),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
         producer_name="propc",
     )
-    helper.set_model_props(model, {_METADATA_KEY: dump_spec(spec)})
+    helper.set_model_props(model, {SPEC_KEY: dump_spec(spec)})
     return model
 
 
-def _batch_of(name: str, size: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size])
+def batch_of(name: str, size: int, batch: str | int = "batch") -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, size])
 
 
-def _rows(graph: _Graph, circuit: Circuit) -> str:
-    with np.errstate(over="ignore"):
-        entries = circuit.entries.nearest.astype(np.float32)
-    offsets = circuit.offsets.round(np.float32, up=False).astype(np.float32)
-    if not (np.isfinite(entries).all() and np.isfinite(offsets).all()):
+def add_head(graph: Graph, circuit: Circuit, x: str, y: str) -> None:
+    """Add the nodes from `x` and `y` to `margin`."""
+    margins = _gates(graph, _rows(graph, circuit, x, y), circuit.gates)
+    if circuit.members:
+        graph.add("GatherElements", margins, graph.add("Gather", circuit.members.roots, "member"), axis=1)
+    graph.nodes[-1].output[0] = "margin"
+
+
+def _rows(graph: Graph, circuit: Circuit, x: str, y: str) -> str:
+    entries, count = _finite(circuit.entries.round_to_nearest(np.float32)), len(circuit.offsets)
+    offsets = _finite(circuit.offsets.round(np.float32, up=False).astype(np.float32))
+    rows, columns, on_x = (circuit.entry_rows, circuit.entry_columns, circuit.entry_columns < circuit.input_size)
+    on_y = rows[~on_x], columns[~on_x] - circuit.input_size, entries[~on_x]
+    values = graph.linear(y, (count, circuit.output_size), *on_y, offsets)
+    if on_x.any():
+        values = graph.add(
+            "Add", values, graph.linear(x, (count, circuit.input_size), rows[on_x], columns[on_x], entries[on_x])
+        )
+    if circuit.members and (moving := len(circuit.members.rows)):
+        own = graph.add("Gather", _finite(circuit.members.offsets_rounded_down()), "member")
+        placed = graph.linear(
+            own, (count, moving), circuit.members.rows, np.arange(moving), np.ones(moving, np.float32)
+        )
+        values = graph.add("Add", values, placed)
+    return values
+
+
+def _finite(numbers: Array) -> Array:
+    if not np.isfinite(numbers).all():
         raise PropcError("a number in this spec is too large for a float32 graph")
-    skipped = 0 if circuit.reads_inputs else circuit.input_size
-    source = "y" if skipped else graph.add("Concat", "x", "y", axis=1)
-    columns, width = circuit.entry_columns - skipped, circuit.input_size + circuit.output_size - skipped
-    if len(offsets) * width <= max(_SMALL_MATRIX, 8 * len(entries)):
-        matrix = np.zeros((len(offsets), width), np.float32)
-        matrix[circuit.entry_rows, columns] = entries
-        return graph.add("Gemm", source, matrix, offsets, transB=1)
-    return graph.add("Add", _sparse_product(graph, source, circuit.entry_rows, columns, entries, len(offsets)), offsets)
+    return numbers
 
 
-def _sparse_product(graph: _Graph, source: str, rows: Ints, columns: Ints, entries: Array, count: int) -> str:
-    """Rows of like length are padded to one block, so that the graph grows with the entries alone."""
-    lengths = np.bincount(rows, minlength=count)
-    starts = np.cumsum(lengths) - lengths
-    widths = 2 ** np.ceil(np.log2(np.maximum(lengths, 1))).astype(np.int64)
-    columns, entries = np.append(columns, 0), np.append(entries, np.float32(0))
-    blocks = []
-    for width in np.unique(widths):
-        block, steps = widths == width, np.arange(width)
-        picked = np.where(steps < lengths[block, None], starts[block, None] + steps, -1)
-        products = graph.add("Mul", graph.add("Gather", source, columns[picked], axis=1), entries[picked])
-        blocks.append(graph.add("ReduceSum", products, np.array([2], np.int64), keepdims=0))
-    order = np.argsort(np.argsort(widths, kind="stable"))
-    return graph.add("Gather", graph.add("Concat", *blocks, axis=1), order, axis=1)
+def _gates(graph: Graph, values: str, gates: Gates) -> str:
+    """max(a, b) = a + relu(b - a) and min(a, b) = a - relu(a - b). Rounding cannot flip their sign.
+
+    `a` skips the ReLU. Sent through one, as a plain chain of layers would need, it loosens bounds.
+    """
+    levels, roots = gates.schedule
+    if len(levels) > MAX_HEAD_LEVELS:
+        raise PropcError(f"the graph would be deeper than the limit of {MAX_HEAD_LEVELS} ReLU layers")
+    kept: list[Ints] = [roots]  # Which values each level must hand on, from the last level back.
+    firsts = gates.leaves + np.cumsum([0, *(len(level.left) for level in levels)])
+    for level, first in zip(levels[::-1], firsts[-2::-1], strict=True):
+        kept.append(np.unique(np.concatenate([kept[-1][kept[-1] < first], level.left, level.right])))
+    held, kept = np.arange(gates.leaves), kept[-2::-1]
+    for level, first, wanted in zip(levels, firsts, kept, strict=False):
+        count, sign = len(level.left), np.where(level.is_max, 1, -1).astype(np.float32)
+        pairs = np.searchsorted(held, np.stack([level.right, level.left], axis=1)).ravel()
+        rows, entries = np.repeat(np.arange(count), 2), np.stack([sign, -sign], axis=1).ravel()
+        distinct = np.repeat(level.left != level.right, 2)
+        excess = graph.add(
+            "Relu", graph.linear(values, (count, len(held)), rows[distinct], pairs[distinct], entries[distinct])
+        )
+        new = np.flatnonzero(wanted >= first)
+        bases = wanted.copy()
+        bases[new] = level.left[wanted[new] - first]
+        step = graph.linear(excess, (len(wanted), count), new, wanted[new] - first, sign[wanted[new] - first])
+        values, held = (graph.add("Add", graph.pick(values, len(held), np.searchsorted(held, bases)), step), wanted)
+    return values if levels else graph.pick(values, gates.leaves, roots)
 
 
-def head_margins(model: onnx.ModelProto, origin: str, x: Array, y: Array) -> Array:
-    names = {value.name for value in model.graph.input}
-    feeds = {name: values.astype(np.float32) for name, values in (("x", x), ("y", y)) if name in names}
-    return Session(model, origin).run(feeds)[0]
-
-
-def stored_spec(model: onnx.ModelProto, origin: str) -> CompiledSpec:
-    for entry in model.metadata_props:
-        if entry.key == _METADATA_KEY:
-            return load_spec(entry.value, origin)
-    hint = "the network goes after `--model`; a spec comes from `propc compile`"
-    raise PropcError(f"{origin} is an ONNX graph, but not a compiled spec", hint=hint)
+def head_margins(model: onnx.ModelProto, origin: str, x: Array, y: Array, member: Ints) -> Array:
+    feeds: dict[str, Array] = {"x": x.astype(np.float32), "y": y.astype(np.float32), "member": member}
+    bare = helper.make_model(model.graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    return Session(bare, origin).run({value.name: feeds[value.name] for value in model.graph.input})[0]

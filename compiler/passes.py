@@ -1,10 +1,9 @@
 """Rewrites that bring formulas to the form that every back end reads."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, fold, push_negations
-from propc.speclang.spec import Spec
+from propc.speclang.spec import Spec, Variant
 
 
 class Simplifier:
@@ -15,7 +14,7 @@ class Simplifier:
     """
 
     def __init__(self) -> None:
-        self._nodes: dict[Hashable, Formula] = {(And, frozenset()): TRUE, (Or, frozenset()): FALSE}
+        self._nodes: dict[object, Formula] = {(And, frozenset()): TRUE, (Or, frozenset()): FALSE}
 
     def __call__(self, formula: Formula, *, keep_bounds: bool = False) -> Formula:
         def combine(node: Formula, terms: list[Formula]) -> Formula:
@@ -48,10 +47,9 @@ class Simplifier:
 
 def simplify_spec(spec: Spec) -> Spec:
     simplify = Simplifier()
-    properties = (
-        replace(
-            prop, assumption=simplify(prop.assumption, keep_bounds=True), requirement=simplify(prop.requirement)
-        )
-        for prop in spec.properties
-    )
+
+    def simplified(variant: Variant) -> Variant:
+        return Variant(simplify(variant.assumption, keep_bounds=True), simplify(variant.requirement))
+
+    properties = (replace(prop, variants=tuple(map(simplified, prop.variants))) for prop in spec.properties)
     return replace(spec, properties=tuple(properties))

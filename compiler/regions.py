@@ -1,167 +1,142 @@
-"""Turns an assumption into boxes, and a condition for whatever boxes cannot say."""
+"""Sorts an assumption into boxes, equal inputs, bounds that move with a family's data, and the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 
-from propc.speclang.formula import And, Atom, Bounds, Formula, Or, children, conjuncts, fold
-from propc.speclang.numbers import Bools, Rationals
-from propc.speclang.spec import Signature, scalings
-
-# A product of unions that would have more boxes than this, or more bounds in all, is kept as a condition.
-_MOST_BOXES = 4096
-_MOST_BOUNDS = 1 << 23
+from propc.compiler.boxes import Box, boxes_around
+from propc.compiler.passes import Simplifier
+from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.evaluation import holds
+from propc.speclang.family import Table
+from propc.speclang.formula import TRUE, And, Atom, Bounds, Formula, Or, conjuncts, map_leaves, reads_data
+from propc.speclang.numbers import Bools, Floats, Ints, Rationals
+from propc.speclang.spec import Signature
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Box:
-    """Exact limits on every input. A missing limit is infinite; an open one excludes its end."""
+class MovingBounds:
+    """Bounds on inputs whose limits are forms over a family's data."""
 
-    lower: Rationals
-    upper: Rationals
-    lower_open: Bools
-    upper_open: Bools
+    variables: Ints
+    is_upper: Bools
+    strict: Bools
+    limits: tuple[Affine, ...]
 
-    @staticmethod
-    def meeting(parts: Sequence[Bounds], size: int) -> Box:
-        """The box of the points that meet every bound."""
-        ends = []
-        for is_upper in (False, True):
-            values = Rationals.from_text(["inf" if is_upper else "-inf"])[np.zeros(size, np.int64)]
-            is_open = np.zeros(size, np.bool_)
-            if parts:
-                _tighten(values, is_open, parts, is_upper)
-            ends.append((values, is_open))
-        return Box(ends[0][0], ends[1][0], ends[0][1], ends[1][1])
+    def at(self, table: Table, member: int) -> Bounds:
+        values = Rationals.of(table.fill(limit, member).constant for limit in self.limits)
+        return Bounds(self.variables, self.is_upper, self.strict, values)
 
-    def bounds(self) -> Bounds:
-        size = len(self.lower)
-        values = Rationals.join([self.lower, self.upper])
-        finite = np.isfinite(values.nearest)
-        variables, is_upper = np.tile(np.arange(size), 2), np.repeat([False, True], size)
-        strict = np.concatenate([self.lower_open, self.upper_open])
-        return Bounds(variables[finite], is_upper[finite], strict[finite], values[finite])
-
-    def empty_inputs(self) -> Bools:
-        order = self.lower.compare(self.upper)
-        return np.asarray((order > 0) | ((order == 0) & (self.lower_open | self.upper_open)))
-
-    def contains(self, point: Sequence[Fraction]) -> bool:
-        limits = zip(self.lower.text, self.upper.text, self.lower_open, self.upper_open, strict=True)
-        return all(
-            (low == "-inf" or (value > Fraction(low) if low_open else value >= Fraction(low)))
-            and (high == "inf" or (value < Fraction(high) if high_open else value <= Fraction(high)))
-            for value, (low, high, low_open, high_open) in zip(point, limits, strict=True)
-        )
-
-    def for_model(self, signature: Signature) -> Box:
-        """The same box in the numbers that the model sees."""
-        if not any(tensor.is_normalized for tensor in signature.inputs):
-            return self
-        scaling = scalings(signature.inputs)
-
-        def normalized(end: Rationals) -> Rationals:
-            texts = [
-                text if "inf" in text else str((Fraction(text) - mean) / std)
-                for text, (mean, std) in zip(end.text.tolist(), scaling, strict=True)
-            ]
-            return Rationals.from_text(texts)
-
-        return Box(normalized(self.lower), normalized(self.upper), self.lower_open, self.upper_open)
+    def enclosure(self, table: Table, signature: Signature) -> Floats:
+        """Lower and upper ends by inputs by members, in the model's numbers and rounded outward."""
+        ends = np.full((2, signature.input_size, len(table.blocks[0])), np.inf)
+        ends[0] = -np.inf
+        for variable, is_upper, limit in zip(self.variables.tolist(), self.is_upper, self.limits, strict=True):
+            mean, std = signature.scaling(variable)
+            value, error = table.estimate((limit - Affine((), mean)).scaled(1 / std))
+            end = ends[int(is_upper), variable]
+            end[:] = np.minimum(end, value + error) if is_upper else np.maximum(end, value - error)
+        return ends
 
 
-def _tighten(ends: Rationals, is_open: Bools, parts: Sequence[Bounds], is_upper: bool) -> None:
-    chosen = np.concatenate([part.is_upper for part in parts]) == is_upper
-    variables = np.concatenate([part.variables for part in parts])[chosen]
-    strict = np.concatenate([part.strict for part in parts])[chosen]
-    values = Rationals.join([part.values for part in parts])[chosen]
-    (np.minimum if is_upper else np.maximum).at(ends.nearest, variables, values.nearest)
-    best = values.nearest == ends.nearest[variables]
-    variables, strict, values = variables[best], strict[best], values[best]
-    ends.text[variables] = values.text
-    # Bounds that share their nearest float are told apart exactly.
-    while (tighter := (order := values.compare(ends[variables])) == (-1 if is_upper else 1)).any():
-        ends.text[variables[tighter]] = values.text[tighter]
-    is_open[variables[strict & (order == 0)]] = True
+@dataclass(frozen=True, slots=True, eq=False)
+class Region:
+    """The points that lie in a box, keep the `moving` bounds, meet `condition`, and have `x == x[shared]`.
 
-
-@dataclass(frozen=True, slots=True)
-class _Cover:
-    """Boxes whose union contains a formula's points, and equals them if `exact`."""
-
-    boxes: list[Box]
-    exact: bool
-
-
-def split_assumption(assumption: Formula, size: int) -> tuple[tuple[Box, ...], Formula]:
-    """Non-empty boxes and a condition. A point meets `assumption` just if it is in a box and meets the condition.
-
-    `assumption` must be simplified.
+    No formula reads an input that is shared from another.
     """
 
-    def combine(node: Formula, covers: list[_Cover | None]) -> _Cover | None:
-        pairs = list(zip(children(node), covers, strict=True))
-        if isinstance(node, And):
-            boxes, loose = _intersect(pairs, size)
-            return _Cover(boxes, not loose)
-        if isinstance(node, Or):
-            if len(pairs) * size > 8 * _MOST_BOUNDS:
-                return _Cover([Box.meeting([], size)], False)
-            parts = [cover or _leaf_cover(term, size) for term, cover in pairs]
-            boxes = list(dict.fromkeys(box for part in parts for box in part.boxes))
-            return _Cover(boxes, all(part.exact for part in parts))
-        return None  # A leaf waits for its parent, which makes one box of all its leaves.
+    boxes: tuple[Box, ...]
+    condition: Formula = TRUE
+    shared: Ints | None = None
+    moving: MovingBounds | None = None
 
-    terms = conjuncts(assumption)
-    boxes, loose = _intersect(list(zip(terms, fold(terms, combine), strict=True)), size)
-    return tuple(boxes), And(tuple(loose))
+    def contains(self, x: Sequence[Fraction], box: int) -> bool:
+        """Whether `x` is a point of a plain property's region, in the box with that number."""
+        is_shared = self.shared is None or all(x[source] == value for source, value in zip(self.shared, x, strict=True))
+        return is_shared and self.boxes[box].contains(x) and holds(self.condition, x, [])
+
+    def with_shared_inputs(self, formula: Formula) -> Formula:
+        return formula if self.shared is None else _renamed(formula, self.shared)
+
+    def filled(self, table: Table, member: int, condition: Formula) -> Region:
+        """One member's region, given its own simplified `condition`."""
+        if not self.boxes:
+            return Region(())
+        moving = [self.moving.at(table, member)] if self.moving else []
+        fixed = [box.bounds() for box in self.boxes]
+        terms = [*moving, *conjuncts(condition), fixed[0] if len(fixed) == 1 else Or(tuple(fixed))]
+        boxes, rest = boxes_around(terms, len(self.boxes[0].lower))
+        return _region(boxes, Simplifier()(And(tuple(rest))), self.shared, None)
 
 
-def _leaf_cover(leaf: Formula, size: int) -> _Cover:
-    boxes, loose = _intersect([(leaf, None)], size)
-    return _Cover(boxes, not loose)
-
-
-def _intersect(terms: list[tuple[Formula, _Cover | None]], size: int) -> tuple[list[Box], list[Formula]]:
-    """Boxes around the conjunction of `terms`, and the terms that they do not capture exactly."""
-    plain = [term for term, _ in terms if isinstance(term, Atom) and len(term.margin.terms) == 1]
-    loose: list[Formula] = [term for term, _ in terms if isinstance(term, Atom) and len(term.margin.terms) > 1]
-    bounds = [term for term, _ in terms if isinstance(term, Bounds)]
-    boxes = _non_empty([Box.meeting([*bounds, _as_bounds(plain)], size)])
-    for term, cover in terms:
-        if cover is None:
-            continue
-        others = cover.boxes
-        too_many = len(boxes) > 1 and len(boxes) * len(others) > min(_MOST_BOXES, _MOST_BOUNDS // size)
-        if too_many and others:
-            others = [_hull(others)]
-        if too_many or not cover.exact:
+def to_region(assumption: Formula, signature: Signature, simplify: Simplifier) -> Region:
+    terms = conjuncts(simplify(assumption, keep_bounds=True))
+    shared = _equal_inputs(terms, signature)
+    if shared is not None:
+        terms = conjuncts(simplify(_renamed(And(terms), shared), keep_bounds=True))
+    fixed: list[Formula] = []
+    moving: list[Atom] = []
+    loose: list[Formula] = []
+    for term in terms:
+        if not reads_data(term):
+            fixed.append(term)
+        elif isinstance(term, Atom) and len(term.margin.split_data()[0].terms) == 1:
+            moving.append(term)
+        else:
             loose.append(term)
-        boxes = _non_empty([Box.meeting([a.bounds(), b.bounds()], size) for a in boxes for b in others])
-    return boxes, loose
+    boxes, rest = boxes_around(fixed, signature.input_size)
+    condition = simplify(And((*rest, *loose))) if rest or loose else TRUE
+    return _region(boxes, condition, shared, _moving_bounds(moving) if moving else None)
 
 
-def _non_empty(boxes: list[Box]) -> list[Box]:
-    return [box for box in boxes if not box.empty_inputs().any()]
+def _region(boxes: tuple[Box, ...], condition: Formula, shared: Ints | None, moving: MovingBounds | None) -> Region:
+    return Region(boxes if shared is None else tuple(box.take(shared) for box in boxes), condition, shared, moving)
 
 
-def _hull(boxes: list[Box]) -> Box:
-    lower = np.nextafter(np.min([box.lower.nearest for box in boxes], axis=0), -np.inf)
-    upper = np.nextafter(np.max([box.upper.nearest for box in boxes], axis=0), np.inf)
-    ends = (Rationals.from_text([repr(value) for value in end.tolist()]) for end in (lower, upper))
-    closed = np.zeros(len(lower), np.bool_)
-    return Box(*ends, closed, closed)  # type: ignore[call-arg]
-
-
-def _as_bounds(atoms: Sequence[Atom]) -> Bounds:
-    terms = [atom.margin.terms[0] for atom in atoms]
-    return Bounds(
-        variables=np.array([variable for variable, _ in terms], np.int64),
-        is_upper=np.array([coefficient < 0 for _, coefficient in terms], np.bool_),
-        strict=np.array([atom.strict for atom in atoms], np.bool_),
-        values=Rationals.of(-atom.margin.constant / atom.margin.terms[0][1] for atom in atoms),
+def _moving_bounds(atoms: list[Atom]) -> MovingBounds:
+    firsts = [atom.margin.terms[0] for atom in atoms]
+    return MovingBounds(
+        variables=np.array([variable for variable, _ in firsts]),
+        is_upper=np.array([coefficient < 0 for _, coefficient in firsts]),
+        strict=np.array([atom.strict for atom in atoms]),
+        limits=tuple(atom.margin.split_data()[1].scaled(-1 / atom.margin.terms[0][1]) for atom in atoms),
     )
+
+
+def _equal_inputs(terms: tuple[Formula, ...], signature: Signature) -> Ints | None:
+    """For each input, the first one that `terms` make equal to it and that is normalised alike."""
+    at_least = set()
+    for term in terms:
+        if isinstance(term, Atom) and len(term.margin.terms) == 2 and not (term.strict or term.margin.constant):
+            (first, weight), (second, other_weight) = term.margin.terms
+            if weight == -other_weight and second < FIRST_OUTPUT:
+                at_least.add((first, second) if weight > 0 else (second, first))
+    pairs = [
+        (a, b) for a, b in at_least if a < b and (b, a) in at_least and signature.scaling(a) == signature.scaling(b)
+    ]
+    if not pairs:
+        return None
+    shared, (left, right) = np.arange(signature.input_size), np.array(pairs).T
+    while (shared[left] != shared[right]).any():
+        lowest = np.minimum(shared[left], shared[right])
+        np.minimum.at(shared, np.concatenate([shared[left], shared[right]]), np.tile(lowest, 2))
+        while (shared != shared[shared]).any():
+            shared = shared[shared]
+    return shared
+
+
+def _renamed(formula: Formula, shared: Ints) -> Formula:
+    def source(variable: int) -> Affine | None:
+        return Affine.variable(int(shared[variable])) if variable < FIRST_OUTPUT else None
+
+    def rename(leaf: Atom | Bounds) -> Formula:
+        if isinstance(leaf, Bounds):
+            return replace(leaf, variables=shared[leaf.variables])
+        return replace(leaf, margin=leaf.margin.substituted(source))
+
+    return map_leaves([formula], rename)[0]

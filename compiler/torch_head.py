@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from propc.compiler.circuit import Circuit, Level
+from propc.compiler.circuit import Circuit
+from propc.compiler.gates import Level
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array
 
@@ -26,38 +27,51 @@ class _Gates(nn.Module):
 
 
 class MarginHead(nn.Module):
-    """`head(y, x=None)` gives batch by requirements. It has no parameters, and computes in `y`'s dtype."""
+    """`head(y, x=None, member=None)` gives batch by requirements, in `y`'s dtype. It has no parameters."""
 
     on_inputs: Tensor | None
     on_outputs: Tensor
     offsets: Tensor
     roots: Tensor
+    member_rows: Tensor | None
+    member_offsets: Tensor
 
     def __init__(self, circuit: Circuit) -> None:
         super().__init__()
         on_inputs, on_outputs = circuit.matrices()
-        levels, roots = circuit.gates.schedule
-        self.register_buffer("on_inputs", None if on_inputs is None else torch.tensor(on_inputs))
-        self.register_buffer("on_outputs", torch.tensor(on_outputs))
-        self.register_buffer("offsets", torch.tensor(circuit.offsets.nearest))
-        self.register_buffer("roots", torch.tensor(roots))
+        (levels, roots), members = circuit.gates.schedule, circuit.members
+        buffers = {
+            "on_inputs": on_inputs,
+            "on_outputs": on_outputs,
+            "offsets": circuit.offsets.nearest,
+            "roots": roots[members.roots] if members else roots,
+            "member_rows": members and members.rows,
+            "member_offsets": members and members.offsets(),
+        }
+        for name, array in buffers.items():
+            self.register_buffer(name, None if array is None else torch.tensor(array))
         self.levels = nn.Sequential(*map(_Gates, levels))
 
-    def forward(self, y: Tensor, x: Tensor | None = None) -> Tensor:
-        rows = _times(y, self.on_outputs, "y") + self.offsets.to(y)
+    def forward(self, y: Tensor, x: Tensor | None = None, member: Tensor | None = None) -> Tensor:
+        products = _times(y, self.on_outputs, "y")
         if self.on_inputs is not None:
             if x is None:
                 raise PropcError("this spec reads inputs", hint="call `head(y, x)`")
-            rows = rows + _times(x, self.on_inputs, "x")
-        return self.combine(rows)
+            products = products + _times(x, self.on_inputs, "x")
+        return self.from_products(products, member)
 
-    def combine(self, rows: Tensor) -> Tensor:
-        """The requirements' margins from the rows' values. It is monotone, so it also maps lower bounds."""
-        values: Tensor = self.levels(rows)
-        return values[:, self.roots]
+    def from_products(self, products: Tensor, member: Tensor | None) -> Tensor:
+        """Margins from `C_y y + C_x x`. This is monotone, so it also takes lower bounds to lower bounds."""
+        rows = products + self.offsets.to(products)
+        if self.member_rows is None:
+            return self.levels(rows)[:, self.roots]  # type: ignore[no-any-return]
+        if member is None:
+            raise PropcError("this spec has a family", hint="pass `member`, with an index for each sample")
+        rows = rows.index_add(1, self.member_rows, self.member_offsets[member].to(rows))
+        return torch.gather(self.levels(rows), 1, self.roots[member])
 
-    def margins(self, x: Array, y: Array) -> Array:
-        margins: Tensor = self(torch.tensor(y), torch.tensor(x))
+    def margins(self, x: Array, y: Array, member: Array) -> Array:
+        margins: Tensor = self(torch.tensor(y), torch.tensor(x), torch.tensor(member))
         return margins.numpy()
 
 

@@ -7,14 +7,16 @@ from time import monotonic
 
 from propc.speclang.errors import PropcError
 
-_GRACE_SECONDS = 0.4
+DEFAULT_TIMEOUT = 300.0
+_GRACE_SECONDS = 0.3
+_TICK_SECONDS = 0.2
 
 
 class Deadline:
-    def __init__(self, seconds: float | None) -> None:
+    def __init__(self, seconds: float | None, started: float | None = None) -> None:
         if seconds is not None and not seconds >= 0:
             raise PropcError(f"the time-out must be a number of seconds, 0 or more, and not {seconds}")
-        self._started = monotonic()
+        self._started = started or monotonic()
         self._end = math.inf if seconds is None else self._started + seconds
 
     @property
@@ -25,8 +27,11 @@ class Deadline:
     def passed(self) -> bool:
         return monotonic() >= self._end
 
-    def run(self, job: Callable[[], None]) -> None:
-        """Run `job`, which should watch `passed`. If it overruns, leave it to stop by itself, and return."""
+    def run(self, job: Callable[[], None], tick: Callable[[], None] = lambda: None) -> None:
+        """Run `job`, which should watch `passed`. If it overruns, leave it to stop by itself, and return.
+
+        `tick` is called now and then while the job runs.
+        """
         failures: list[BaseException] = []
 
         def guarded() -> None:
@@ -38,7 +43,9 @@ class Deadline:
         thread = threading.Thread(target=guarded, name="propc-job", daemon=True)
         thread.start()
         try:
-            thread.join(min(self._end + _GRACE_SECONDS - monotonic(), threading.TIMEOUT_MAX / 2))
+            while thread.is_alive() and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:
+                thread.join(min(left, _TICK_SECONDS))
+                tick()
         finally:
             self._end = min(self._end, monotonic())
         if failures:

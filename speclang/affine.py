@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
-# Flat input i is variable i and flat output j is variable FIRST_OUTPUT + j, so a variable's number
-# does not depend on what is declared after it.
+# Flat input i is variable i and flat output j is variable FIRST_OUTPUT + j. In a family, the variable
+# FIRST_DATUM + k stands for column k of the members' data.
 FIRST_OUTPUT = 1 << 32
+FIRST_DATUM = 2 << 32
 
 ZERO, ONE = Fraction(0), Fraction(1)
 
@@ -48,13 +49,28 @@ class Affine:
     def scaled(self, factor: Fraction) -> Affine:
         if not factor:
             return Affine()
+        if factor == 1:
+            return self
         terms = tuple((variable, coefficient * factor) for variable, coefficient in self.terms)
         return Affine(terms, self.constant * factor)
 
-    @property
-    def reads_inputs(self) -> bool:
-        return bool(self.terms) and self.terms[0][0] < FIRST_OUTPUT
+    def substituted(self, replace: Callable[[int], Affine | None]) -> Affine:
+        """With each variable put in terms of what `replace` gives for it, if anything."""
+        parts = [Affine((), self.constant)]
+        for term in self.terms:
+            value = replace(term[0])
+            parts.append(Affine((term,)) if value is None else value.scaled(term[1]))
+        return Affine.total(parts)
+
+    def split_data(self) -> tuple[Affine, Affine]:
+        """The terms on inputs and outputs, and the rest, which is a constant for each member of a family."""
+        cut = sum(variable < FIRST_DATUM for variable, _ in self.terms)
+        return Affine(self.terms[:cut]), Affine(self.terms[cut:], self.constant)
 
     @property
     def reads_outputs(self) -> bool:
-        return bool(self.terms) and self.terms[-1][0] >= FIRST_OUTPUT
+        return any(FIRST_OUTPUT <= variable < FIRST_DATUM for variable, _ in self.terms)
+
+    @property
+    def reads_data(self) -> bool:
+        return bool(self.terms) and self.terms[-1][0] >= FIRST_DATUM

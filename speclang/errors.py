@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 _EXCERPT_WIDTH = 100
+_MOST_ERRORS = 20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,6 +55,7 @@ class PropcError(Exception):
         self.message = message
         self.span = span
         self.hint = hint
+        self.others: list[PropcError] = []  # Further errors found in the same run.
 
     def __str__(self) -> str:
         lines = [self.message]
@@ -60,9 +63,38 @@ class PropcError(Exception):
             lines.append(self.span.excerpt())
         if self.hint:
             lines.append(f"hint: {self.hint}")
-        return "\n".join(lines)
+        return "\n".join(lines) + "".join(f"\n\nerror: {other}" for other in self.others)
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str | None:
-    matches = get_close_matches(name, list(known), n=1)
+class LimitError(PropcError):
+    """The input is past a stated limit, so there is no point in reading on."""
+
+
+class FinalError(PropcError):
+    """All that was collected."""
+
+
+class Errors:
+    """Collects errors, so that one run reports several."""
+
+    def __init__(self) -> None:
+        self._found: dict[object, PropcError] = {}
+
+    def add(self, error: PropcError) -> None:
+        if isinstance(error, FinalError):
+            raise error
+        self._found.setdefault(error.span.start if error.span else error.message, error)
+        if isinstance(error, LimitError) or len(self._found) >= _MOST_ERRORS:
+            self.raise_any()
+
+    def raise_any(self) -> None:
+        if self._found:
+            first, *others = sorted(self._found.values(), key=lambda e: e.span.start if e.span else math.inf)
+            error = FinalError(first.message, first.span, first.hint)
+            error.others = others
+            raise error from None
+
+
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = get_close_matches(name, list(known), 1, cutoff)
     return f"did you mean `{matches[0]}`?" if matches else None

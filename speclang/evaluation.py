@@ -14,9 +14,9 @@ from propc.speclang.numbers import Array, Floats
 Exact = Sequence[Fraction]
 
 
-def _value(form: Affine, x: Any, y: Any, number: Callable[[Fraction], Any]) -> Any:
+def _value(form: Affine, values: Sequence[Any], number: Callable[[Fraction], Any]) -> Any:
     products = (
-        number(coefficient) * (x[variable] if variable < FIRST_OUTPUT else y[variable - FIRST_OUTPUT])
+        number(coefficient) * values[variable // FIRST_OUTPUT][variable % FIRST_OUTPUT]
         for variable, coefficient in form.terms
     )
     return sum(products, number(form.constant))
@@ -28,7 +28,7 @@ def holds(formula: Formula, x: Exact, y: Exact) -> bool:
     def truth(node: Formula, terms: list[bool]) -> bool:
         match node:
             case Atom():
-                value: Fraction = _value(node.margin, x, y, Fraction)
+                value: Fraction = _value(node.margin, (x, y), Fraction)
                 return value > 0 if node.strict else value >= 0
             case Bounds():
                 return all(truth(atom, []) for atom in node.atoms())
@@ -44,14 +44,17 @@ def holds(formula: Formula, x: Exact, y: Exact) -> bool:
     return fold([formula], truth)[0]
 
 
-def margins(formulas: Sequence[Formula], x: Array, y: Array) -> Floats:
-    """Points by formulas, for a point in each row of `x` and `y`. Arrays of fractions stay exact to the end."""
+def margins(formulas: Sequence[Formula], x: Array, y: Array, data: Sequence[Array] = ()) -> Floats:
+    """Points by formulas, for a point in each row of `x` and `y`. Arrays of fractions stay exact to the end.
+
+    In a family, `data[k]` holds column k of the members' data at each point.
+    """
     number = Fraction if y.dtype == object else float
 
     def margin(node: Formula, terms: list[Any]) -> Any:
         match node:
             case Atom():
-                return _value(node.margin, x.T, y.T, number)
+                return _value(node.margin, (x.T, y.T, data), number)
             case Bounds():
                 return reduce(np.minimum, (margin(atom, []) for atom in node.atoms()), np.inf)
             case And():

@@ -11,19 +11,18 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from lark import Token, Tree
+from lark import Token
 
 from propc.speclang import piecewise
 from propc.speclang.affine import Affine
 from propc.speclang.errors import PropcError, Source, Span, did_you_mean
 from propc.speclang.evaluation import holds
-from propc.speclang.formula import FALSE, TRUE, And, Atom, Formula, Not, Or, nodes, reads_outputs
-from propc.speclang.limits import MAX_NESTING
+from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, nodes, reads_outputs
+from propc.speclang.limits import MAX_NESTING, MAX_TENSOR_SIZE
+from propc.speclang.members import Members
 from propc.speclang.numbers import parse_number
-from propc.speclang.parsing import span_of
+from propc.speclang.parsing import Node, span_of
 from propc.speclang.tensors import Quantity, TensorAlgebra, tensor
-
-Node = Tree[Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,26 +40,60 @@ class Function:
     scope: Scope
 
 
-Value = Quantity | Choice | Function | Formula
-Scope = ChainMap[str, Value]
+@dataclass(frozen=True, slots=True)
+class RunNames:
+    """What `a.name` can reach."""
 
-CONSTANTS: dict[str, Value] = {"pi": Quantity.number(Fraction(math.pi))}
+    scope: Scope
+
+
+@dataclass(frozen=True, slots=True)
+class Unusable:
+    """A name whose definition failed or, if `is_per_run`, which must be qualified with a run."""
+
+    is_per_run: bool
+
+
+class AlreadyReported(Exception):
+    """The statement uses a name whose own error is reported."""
+
+
+class Unqualified(PropcError):
+    pass
+
+
+Value = Quantity | Choice | Function | RunNames | Formula
+Scope = ChainMap[str, Value | Unusable]
+
+CONSTANTS: dict[str, Value | Unusable] = {"pi": Quantity.number(Fraction(math.pi))}
+_NODE_COST = 4  # In terms, for the limit on unrolling.
+_WORTH_FORESEEING = 100_000
 _ARGUMENT_COUNTS = {
-    **dict.fromkeys(["abs", "argmax", "argmin", "len", "sum", "value"], (1, 1)),
+    **dict.fromkeys(["abs", "argmax", "argmin", "flatten", "len", "sum", "value"], (1, 1)),
     **dict.fromkeys(["max", "min"], (1, math.inf)),
     "range": (1, 3),
 }
 
 
 def _kind(value: Value) -> str:
-    kinds = {Quantity: "a number", Choice: "an `argmax` or `argmin`", Function: "a function"}
+    kinds = {Quantity: "a number", Choice: "an `argmax` or `argmin`", Function: "a function", RunNames: "a run"}
     return kinds.get(type(value), "a condition")
+
+
+def _is_index(value: Quantity, span: Span) -> bool:
+    if not value.is_index or value.shape:
+        return False
+    piecewise.demand_data(*value.flat)
+    constant = piecewise.constant_of(*value.flat)
+    return constant is not None and constant.denominator == 1
 
 
 class Evaluator:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.algebra = TensorAlgebra()
+        self.algebra = TensorAlgebra(allowance=4 * len(source.text))
+        self.members: Members | None = None  # While a family is being read.
+        self.used: set[str] = set()
         self._depth = 0
         self._rules: dict[str, Callable[[list[Any], Scope, Span], Value]] = {
             "number": lambda parts, _, span: Quantity.number(parse_number(parts[0], span)),
@@ -69,7 +102,9 @@ class Evaluator:
             "conjunction": lambda parts, scope, span: And(self._formulas(parts, scope), span),
             "disjunction": lambda parts, scope, span: Or(self._formulas(parts, scope), span),
             "list": lambda parts, scope, span: self.algebra.stack(self._quantities(parts, scope), span),
+            "numbers": self._numbers,
             "name": self._name,
+            "qualified": self._qualified,
             "implication": self._implication,
             "quantifier": self._quantifier,
             "comparison": self._comparison,
@@ -89,13 +124,14 @@ class Evaluator:
 
     def value(self, node: Node, scope: Scope) -> Value:
         span = self.span(node)
-        self.algebra.charge(1, span)
+        self.algebra.charge(_NODE_COST, span)
         if self._depth >= MAX_NESTING:
             raise PropcError(f"expressions and calls nest deeper than the limit of {MAX_NESTING}", span)
         self._depth += 1
-        result = self._rules[node.data](node.children, scope, span)
-        self._depth -= 1
-        return result
+        try:
+            return self._rules[node.data](node.children, scope, span)
+        finally:
+            self._depth -= 1
 
     def quantity(self, node: Node, scope: Scope) -> Quantity:
         value = self.value(node, scope)
@@ -105,7 +141,7 @@ class Evaluator:
 
     def formula(self, node: Node, scope: Scope) -> Formula:
         value = self.value(node, scope)
-        if isinstance(value, Quantity | Choice | Function):
+        if isinstance(value, Quantity | Choice | Function | RunNames):
             hint = "compare it with something"
             raise PropcError(f"expected a condition, and this is {_kind(value)}", self.span(node), hint)
         return value
@@ -124,7 +160,26 @@ class Evaluator:
         if name not in scope:
             hint = did_you_mean(name, [*scope, *_ARGUMENT_COUNTS])
             raise PropcError(f"`{name}` is not defined", span, hint)
-        return scope[name]
+        self.used.add(name)
+        value = scope[name]
+        if not isinstance(value, Unusable):
+            return value
+        if value.is_per_run:
+            hint = f"say which, as in `a.{name}`"
+            raise Unqualified(f"`{name}` belongs to a run, and this property names its runs", span, hint)
+        raise AlreadyReported
+
+    def _qualified(self, parts: list[Any], scope: Scope, span: Span) -> Value:
+        run = self._name(parts, scope, self.span(parts[0]))
+        if not isinstance(run, RunNames):
+            raise PropcError(f"`{parts[0]}` is {_kind(run)}, not a run", span, "`runs a, b` names runs")
+        if len(parts) > 2:
+            return self._call(parts[1:], scope, span, run.scope)
+        return self._name(parts[1:], run.scope, span)
+
+    def _numbers(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        texts = parts[0][1:-1].replace(",", " ").split()
+        return Quantity(tensor(texts, (len(texts),)), holds="numbers")
 
     def _implication(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
         premise, conclusion = self._formulas(parts, scope)
@@ -132,14 +187,19 @@ class Evaluator:
 
     def _bindings(self, binder: Node, scope: Scope) -> Iterator[Scope]:
         name, domain, condition = binder.children
-        for item in self.quantity(domain, scope).rows(self.span(domain)):
+        items, before = self.quantity(domain, scope), self.algebra.work
+        for done, item in enumerate(items.rows(self.span(domain)), 1):
             inner = scope.new_child({str(name): item})
-            if condition is None or self._decide(condition, inner):
+            if condition is None or self.decide(condition, inner):
                 yield inner
+            # Refuse early what would take long to reach the limit. Later turns may well be cheaper.
+            spent = self.algebra.work - before
+            foreseen = spent * (items.shape[0] - done) // (4 * done) if spent > _WORTH_FORESEEING else 0
+            self.algebra.charge(0, self.span(binder), foreseen)
 
-    def _decide(self, condition: Node, scope: Scope) -> bool:
+    def decide(self, condition: Node, scope: Scope) -> bool:
         formula = self.formula(condition, scope)
-        if any(isinstance(node, Atom) and node.margin.terms for node in nodes([formula])):
+        if any(isinstance(node, Bounds) or (isinstance(node, Atom) and node.margin.terms) for node in nodes([formula])):
             hint = "use `implies` for a condition on inputs or outputs"
             raise PropcError("a filter may read only indices and constants", self.span(condition), hint)
         return holds(formula, [], [])
@@ -171,16 +231,20 @@ class Evaluator:
                 raise PropcError(f"`{operator}` on outputs would hinge on rounding", span, hint)
             return formula
         choice, index = (left, right) if isinstance(left, Choice) else (right, left)
-        if is_equality and isinstance(choice, Choice) and isinstance(index, Quantity):
-            formula = self._wins(choice, index.integer(span), span)
+        if is_equality and isinstance(choice, Choice) and isinstance(index, Quantity | Choice):
+            if isinstance(index, Quantity):
+                formula = self._wins(choice, index.integer(span), span)
+            else:
+                shared = range(min(choice.scores.array.size, index.scores.array.size))
+                formula = Or(tuple(And((self._wins(choice, k, span), self._wins(index, k, span))) for k in shared))
             return formula if operator == "==" else Not(formula, span)
         raise PropcError(f"`{operator}` cannot compare {_kind(left)} with {_kind(right)}", span)
 
     def _wins(self, choice: Choice, winner: int, span: Span) -> Formula:
+        self.algebra.charge(choice.scores.array.size, span)
         scores = choice.scores.flat
         if not 0 <= winner < len(scores):
             raise PropcError(f"{winner} is not an index of these {len(scores)} scores", span)
-        self.algebra.charge(len(scores), span)
         beats = ">" if choice.largest else "<"
         # The first index wins a tie.
         terms = (
@@ -193,9 +257,9 @@ class Evaluator:
     def _membership(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
         left, negated, right = self.value(parts[0], scope), parts[1], parts[2]
         is_list = right.data == "list"  # Its items stay apart, since the ends of a range may differ in shape.
-        items = self._quantities(right.children, scope) if is_list else self.quantity(right, scope).rows(span)
+        items = self._quantities(right.children, scope) if is_list else list(self.quantity(right, scope).rows(span))
         formula: Formula
-        if not isinstance(left, Quantity) or left.is_index:
+        if not isinstance(left, Quantity) or _is_index(left, span):
             formula = Or(tuple(self._compare(left, "==", item, span) for item in items), span)
         elif len(items) == 2 and right.data != "call":
             ends = self._compare(left, ">=", items[0], span), self._compare(left, "<=", items[1], span)
@@ -221,13 +285,19 @@ class Evaluator:
 
     def _index(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
         operand = self.quantity(parts[0], scope)
-        shape = operand.elements.shape
-        if len(parts) - 1 > len(shape):
-            raise PropcError(f"too many indices for the shape {list(shape)}", span)
-        key = [self._subscript(part, size, scope) for part, size in zip(parts[1:], shape, strict=False)]
+        if len(parts) - 1 > len(operand.shape):
+            raise PropcError(f"too many indices for the shape {list(operand.shape)}", span)
+        subscripts = parts[1:]
+        if self.members and operand.holds == "numbers" and subscripts[0].data != "slice":
+            index = self.quantity(subscripts[0], scope)
+            form = None if index.shape else index.flat[0]
+            if isinstance(form, Affine) and form.reads_data and not form.split_data()[0].terms:
+                operand = self.members.look_up(operand, form, self.span(subscripts[0]))
+                subscripts = subscripts[1:]
+        key = [self._subscript(part, size, scope) for part, size in zip(subscripts, operand.shape, strict=False)]
         if sum(isinstance(part, list) for part in key) > 1:
             raise PropcError("only one axis at a time can take a list of indices", span)
-        return replace(operand, elements=operand.elements[(*key, ...)])
+        return operand.with_array(operand.array[(*key, ...)])
 
     def _subscript(self, node: Node, size: int, scope: Scope) -> Any:
         span = self.span(node)
@@ -239,28 +309,30 @@ class Evaluator:
                 raise PropcError(f"this slice runs past an axis of size {size}", span)
             return slice(*ends)
         value = self.quantity(node, scope)
-        indices = [item.integer(span) for item in (value.rows(span) if value.elements.ndim else [value])]
+        indices = [item.integer(span) for item in (value.rows(span) if value.shape else [value])]
         for index in indices:
             if not -size <= index < size:
                 raise PropcError(f"index {index} is outside an axis of size {size}", span)
-        return indices if value.elements.ndim else indices[0]
+        return indices if value.shape else indices[0]
 
-    def _call(self, parts: list[Any], scope: Scope, span: Span) -> Value:
+    def _call(self, parts: list[Any], scope: Scope, span: Span, home: Scope | None = None) -> Value:
         name, arguments = str(parts[0]), parts[1:]
-        function = scope.get(name)
+        home = scope if home is None else home
+        is_builtin = name in _ARGUMENT_COUNTS and not isinstance(home.get(name), Function)
+        function = None if is_builtin else self._name(parts, home, span)
         if isinstance(function, Function):
             fewest = len(function.parameters)
             most: float = fewest
-        elif name in _ARGUMENT_COUNTS:
+        elif function is None:
             fewest, most = _ARGUMENT_COUNTS[name]
         else:
-            raise PropcError(f"`{name}` is {_kind(self._name(parts, scope, span))}, not a function", span)
+            raise PropcError(f"`{name}` is {_kind(function)}, not a function", span)
         if not fewest <= len(arguments) <= most:
             wanted = str(fewest) if fewest == most else f"{fewest} to {most}"
             raise PropcError(f"`{name}` takes {wanted} argument(s), not {len(arguments)}", span)
         if isinstance(function, Function):
             values = [self.value(argument, scope) for argument in arguments]
-            bound = dict(zip(function.parameters, values, strict=True))
+            bound: dict[str, Value | Unusable] = dict(zip(function.parameters, values, strict=True))
             return self.value(function.body, function.scope.new_child(bound))
         return self._builtin(name, self._quantities(arguments, scope), arguments[0].data == "generator", span)
 
@@ -271,17 +343,17 @@ class Evaluator:
                 return self.algebra.extremum(True, [first, self.algebra.negate(first, span)], span)
             case "argmax" | "argmin":
                 return Choice(first, name == "argmax")
+            case "flatten":
+                return first.with_array(first.array.reshape(-1))
             case "len":
-                if not first.elements.ndim:
-                    raise PropcError("a single number has no length", span)
-                return Quantity.number(len(first.elements), is_index=True)
+                return Quantity.number(first.length(span), is_index=True)
             case "range":
                 return self._range([operand.integer(span) for operand in operands], span)
             case "value":
                 return replace(first, unit=None)
         if len(operands) == 1:
-            elements = first.elements if is_generator else np.ravel(first.elements)
-            operands = replace(first, elements=elements).rows(span)
+            self.algebra.charge(first.array.size, span)
+            operands = list((first if is_generator else first.with_array(first.array.reshape(-1))).rows(span))
         if name == "sum":
             return self.algebra.add([Quantity.number(0), *operands], span)
         return self.algebra.extremum(name == "max", operands, span)
@@ -290,5 +362,7 @@ class Evaluator:
         if arguments[2:] == [0]:
             raise PropcError("the step of a range cannot be zero", span)
         numbers = range(*arguments)
-        self.algebra.charge(max(0, (numbers.stop - numbers.start) // numbers.step), span)
-        return Quantity(tensor([Affine((), Fraction(n)) for n in numbers], (len(numbers),)), is_index=True)
+        if max(map(abs, arguments)) > MAX_TENSOR_SIZE:
+            raise PropcError(f"a range may reach {MAX_TENSOR_SIZE:,} at the most", span)
+        self.algebra.charge(len(numbers) // 64, span)
+        return Quantity(np.arange(numbers.start, numbers.stop, numbers.step), is_index=True, holds="numbers")

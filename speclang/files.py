@@ -3,6 +3,8 @@
 import gzip
 import os
 import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from propc.speclang.errors import PropcError, Source
@@ -40,20 +42,27 @@ def read_source(path: StrPath) -> Source:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise PropcError(f"{path}:{line}: this is not UTF-8 text", hint="save the file as UTF-8") from error
-    return Source(str(path), text.replace("\r\n", "\n").replace("\r", "\n"))
+    return Source(str(path), text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
 
 
-def write_atomically(path: StrPath, content: bytes) -> None:
-    """Either `path` holds all of `content` afterwards, or it is untouched."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise PropcError(f"cannot write {path}: it is not a regular file")
-    partial = target.parent / f".propc-{os.urandom(8).hex()}.partial"
+def write_atomically(files: Mapping[Path, bytes], sources: Iterable[StrPath] = ()) -> None:
+    """Write each file whole or not at all, and none of them over one of `sources`."""
+    protected = {Path(source).resolve() for source in sources}
+    partials: dict[Path, Path] = {}
     try:
-        try:
-            partial.write_bytes(gzip.compress(content, mtime=0) if _is_gzipped(path) else content)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise PropcError(f"cannot write {path}: {error.strerror}") from error
+        for path, content in files.items():
+            target = path.resolve()
+            if target in protected or (target.exists() and not target.is_file()):
+                raise PropcError(
+                    f"cannot write {path}: it is {'an input' if target in protected else 'not a regular file'}"
+                )
+            partials[path] = target.parent / f".propc-{os.urandom(8).hex()}.partial"
+            partials[path].write_bytes(gzip.compress(content, 6, mtime=0) if _is_gzipped(path) else content)
+        for path, partial in partials.items():
+            partial.replace(path.resolve())
+    except (OSError, ValueError) as error:
+        raise PropcError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        for partial in partials.values():
+            with suppress(OSError):
+                partial.unlink()

@@ -101,13 +101,33 @@ def conjuncts(formula: Formula) -> tuple[Formula, ...]:
     return formula.terms if isinstance(formula, And) else (formula,)
 
 
+def _rows(formula: Formula) -> Iterator[Affine]:
+    below = nodes([formula]) if children(formula) else [formula]
+    return (node.margin for node in below if isinstance(node, Atom))
+
+
 def reads_outputs(formula: Formula) -> bool:
-    return any(isinstance(node, Atom) and node.margin.reads_outputs for node in nodes([formula]))
+    return any(row.reads_outputs for row in _rows(formula))
+
+
+def reads_data(formula: Formula) -> bool:
+    return any(row.reads_data for row in _rows(formula))
+
+
+def map_leaves(formulas: Sequence[Formula], change: Callable[[Atom | Bounds], Formula]) -> list[Formula]:
+    def combine(node: Formula, terms: list[Formula]) -> Formula:
+        if isinstance(node, Atom | Bounds):
+            return change(node)
+        return Not(terms[0], node.span) if isinstance(node, Not) else type(node)(tuple(terms), node.span)
+
+    return fold(formulas, combine)
 
 
 def push_negations(formula: Formula) -> Formula:
     """An equivalent formula, with the same margin, that has no `Not`."""
     order = list(nodes([formula]))
+    if not any(isinstance(node, Not) for node in order):
+        return formula
     # Parents first, to learn which polarities are needed: complementing `Bounds` is costly.
     wanted = {(formula, False)}
     for node in reversed(order):

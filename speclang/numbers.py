@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -18,8 +19,10 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Array = NDArray[Any]
+FloatType = type[np.floating[Any]]
 
 _MAX_BITS = MAX_NUMBER_DIGITS * 10 // 3
+_ROUND_NUMBERS = 1024  # Multiples of its inverse are worth the check that they are exact.
 _LARGEST_EXPONENT = 1000  # Of two, so that sums of such numbers still fit a float64.
 
 
@@ -72,17 +75,22 @@ class Rationals:
     @staticmethod
     def of(values: Iterable[Fraction]) -> Rationals:
         exact = list(values)
-        text = np.array([format_number(value) for value in exact], np.dtypes.StringDType())
+        text = np.array([format_number(value) for value in exact], object)
         return Rationals(text, np.array([float(value) for value in exact], np.float64))
 
     @staticmethod
     def from_text(texts: Sequence[str]) -> Rationals:
         """From decimals, `p/q` and infinities."""
-        nearest = [float(parse_number(text) if "/" in text else text) for text in texts]
-        return Rationals(np.array(texts, np.dtypes.StringDType()), np.array(nearest, np.float64))
+        text = np.fromiter(texts, object, len(texts))
+        try:
+            return Rationals(text, text.astype(np.float64))
+        except ValueError:
+            return Rationals(text, np.array([float(parse_number(t) if "/" in t else t) for t in texts]))
 
     @staticmethod
     def join(parts: Sequence[Rationals]) -> Rationals:
+        if len(parts) == 1:
+            return parts[0]
         return Rationals(
             np.concatenate([part.text for part in parts]), np.concatenate([part.nearest for part in parts])
         )
@@ -107,14 +115,43 @@ class Rationals:
             sign[index] = (difference > 0) - (difference < 0)
         return sign
 
-    def round(self, dtype: type[np.floating[Any]], *, up: bool, strictly: Bools | bool = False) -> Floats:
-        """The closest `dtype` values on one side; past the number itself where `strictly`."""
-        with np.errstate(over="ignore"):
+    def _excess(self, floats: Array, exactly: Bools) -> Ints:
+        """The sign of `floats - self`, for floats that depend on the value alone. Ties count only where `exactly`."""
+        excess = (floats > self.nearest).astype(np.int64) - (floats < self.nearest)
+        ties = np.flatnonzero((excess == 0) & exactly & np.isfinite(floats))
+        texts = self.text[ties].tolist()
+        values = dict(zip(texts, floats[ties].tolist(), strict=True))
+        signs = {text: np.sign(Fraction(value) - parse_number(text)) for text, value in values.items()}
+        if any(signs.values()):
+            excess[ties] = [signs[text] for text in texts]
+        return excess
+
+    def round(self, dtype: FloatType, *, up: bool, strictly: Bools | bool = False) -> Floats:
+        """`dtype` values on one side, and past the number itself where `strictly`.
+
+        A float32 is the closest such. A float64 may be one step further, unless the number is a round one.
+        """
+        with np.errstate(over="ignore", invalid="ignore"):
             rounded = self.nearest.astype(dtype)
-            excess = (rounded > self.nearest).astype(np.int64) - (rounded < self.nearest)
-            for index in np.flatnonzero((excess == 0) & np.isfinite(rounded)).tolist():
-                difference = Fraction(float(rounded[index])) - self.exact(index)
-                excess[index] = (difference > 0) - (difference < 0)
-            step = ((excess < 0) if up else (excess > 0)) | ((excess == 0) & strictly)
+            scaled = self.nearest * _ROUND_NUMBERS
+            examined = (scaled == np.rint(scaled)) | (dtype != np.float64)
+            excess = self._excess(rounded, examined)
+            step = ((excess < 0) if up else (excess > 0)) | ((excess == 0) & (strictly | ~examined))
             beyond = np.nextafter(rounded, dtype(np.inf if up else -np.inf))
         return np.where(step, beyond, rounded).astype(np.float64)
+
+    def round_to_nearest(self, dtype: FloatType) -> Array:
+        """As IEEE 754 rounds the exact value, which going through the nearest float64 might not."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = self.nearest.astype(dtype)
+            other = np.nextafter(rounded, np.where(self.nearest > rounded, np.inf, -np.inf).astype(dtype))
+            halfway = (self.nearest != rounded) & (2 * self.nearest == rounded.astype(np.float64) + other)
+        excess = self._excess(self.nearest, halfway)
+        return np.where(halfway & (excess == np.where(other > rounded, -1, 1)), other, rounded)
+
+
+def exact_texts(values: Array) -> list[str]:
+    """The exact decimals of a flat array of integers or floats. An array of texts is taken as it is."""
+    if values.dtype == object:
+        return list(values)
+    return [format(Decimal(value), "f") for value in values.tolist()]

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, Protocol
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, UnexpectedToken
 
-from propc.speclang.errors import PropcError, Source, Span
+from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
 
 _DESCRIPTIONS = {
     "$END": "the end of the file",
@@ -17,8 +17,23 @@ _DESCRIPTIONS = {
     "COMPARISON": "a comparison",
     "ADDITIVE": "`+`, `-`",
     "MULTIPLICATIVE": "`*`, `/`",
+    "VERSION": "a version such as `<2.0>`",
+    "INDICES": "a shape or indices such as `[1,5]`",
 }
-_MOST_LISTED = 9
+_MOST_LISTED = 12
+_LOOK_ON = 1 << 20  # How many characters past a syntax error are searched for more.
+
+
+class Node(Protocol):
+    """A node of a parse tree. What its children are is the grammar's to say."""
+
+    data: str
+    children: list[Any]
+    meta: Any
+
+
+Screen = Callable[[Iterable[Token], Errors], Iterator[Token]]
+Split = Callable[[Iterable[Token]], Iterator[list[Token]]]
 
 
 @cache
@@ -31,28 +46,57 @@ def span_of(source: Source, first: Token, last: Token | None = None) -> Span:
     return Span(source, first.start_pos or 0, (first if last is None else last).end_pos or 0)
 
 
-def parse(
-    lark: Lark, source: Source, start: str, screen: Callable[[Iterable[Token]], Iterator[Token]]
-) -> Any:
-    """The parse tree of `source`. `screen` sees the tokens first, for rules that a grammar cannot state."""
-    parser = lark.parse_interactive("", start=start)
-    last = None
+def parse(lark: Lark, source: Source, start: str, screen: Screen, split: Split) -> Any:
+    """The parse tree of `source`.
+
+    `screen` sees the tokens first, for rules that a grammar cannot state. After a syntax error,
+    `split` cuts them into statements, and each later one is parsed alone to find more.
+    """
+    errors = Errors()
     try:
-        for last in screen(lark.lex(source.text)):
-            parser.feed_token(last)
-        return parser.feed_eof(last)
-    except UnexpectedCharacters as error:
-        place = error.pos_in_stream or 0
-        character = source.text[place]
-        shown = f"`{character}`" if character.isascii() and character.isprintable() else ascii(character)
-        hint = "the closing quote is missing on this line" if character == '"' else None
-        raise PropcError(f"unexpected character {shown}", Span(source, place, place + 1), hint) from None
-    except UnexpectedToken as error:
-        token = error.token
-        found = _DESCRIPTIONS["$END"] if token.type == "$END" else f"`{token.split(')')[0][:40] or ')'}`"
-        expected = sorted({_describe(lark, name) for name in error.expected} - {""})
-        hint = f"expected {', '.join(expected)}" if len(expected) <= _MOST_LISTED else None
-        raise PropcError(f"did not expect {found} here", span_of(source, token), hint) from None
+        tree = _feed(lark, start, screen(lark.lex(source.text), errors))
+    except UnexpectedToken as first:
+        errors.add(_diagnose(lark, source, first))
+        place = first.token.start_pos or 0
+        for statement in split(lark.lex(source.text[: place + _LOOK_ON])):
+            if place < (statement[0].start_pos or 0):
+                try:
+                    _feed(lark, "fragment", statement)
+                except UnexpectedToken as error:
+                    errors.add(_diagnose(lark, source, error, "the end of the statement"))
+    errors.raise_any()
+    return tree
+
+
+def _feed(lark: Lark, start: str, tokens: Iterable[Token]) -> Any:
+    parser = lark.parse_interactive("", start=start)
+    feed, last = parser.parser_state.feed_token, None
+    for last in tokens:
+        feed(last)
+    end = Token("$END", "")
+    end.start_pos = end.end_pos = last.end_pos if last else 0
+    return feed(end, True)
+
+
+def _diagnose(lark: Lark, source: Source, error: UnexpectedToken, end: str = _DESCRIPTIONS["$END"]) -> PropcError:
+    token, span = error.token, span_of(source, error.token)
+    if token.type == "STRAY":
+        shown = f"`{token}`" if token.isascii() and token.isprintable() else ascii(str(token))
+        hints = {'"': "the closing quote is missing", "\N{MINUS SIGN}": "write a minus as `-`"}
+        if token.isdigit():
+            return PropcError("this is not a well-formed number", span, "write it like `-0.25` or `1e-3`")
+        return PropcError(f"unexpected character {shown}", span, hints.get(token))
+    found = end if token.type == "$END" else f"`{token.split()[0][:40]}`"
+    expected = sorted({_describe(lark, name) for name in error.expected} - {""})
+    hint = f"expected {', '.join(expected)}" if 0 < len(expected) <= _MOST_LISTED else None
+    if token.type == "NAME":
+        keywords = [terminal.pattern.value for terminal in lark.terminals if terminal.pattern.type == "str"]
+        hint = did_you_mean(token, keywords, cutoff=0.75) or hint
+    elif token.isalpha() and "NAME" in error.expected:
+        hint = f"`{token}` is a reserved word" + (f"; {hint}" if hint else "")
+    elif token == "=" and "COMPARISON" in error.expected:
+        hint = "equality is written `==`"
+    return PropcError(f"did not expect {found} here", span, hint)
 
 
 def _describe(lark: Lark, terminal: str) -> str:

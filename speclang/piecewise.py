@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
 
-from propc.speclang.affine import Affine
+from propc.speclang.affine import FIRST_DATUM, Affine
 from propc.speclang.errors import PropcError, Span
+from propc.speclang.family import DataNeeded
 from propc.speclang.formula import And, Atom, Formula, Not, Or
 from propc.speclang.limits import MAX_NESTING
 from propc.speclang.numbers import checked
@@ -41,6 +42,19 @@ def size(value: Scalar) -> int:
 
 def constant_of(value: Scalar) -> Fraction | None:
     return value.constant if isinstance(value, Affine) and not value.terms else None
+
+
+def variables(value: Scalar) -> set[int]:
+    if isinstance(value, Affine):
+        return {variable for variable, _ in value.terms}
+    return set().union(*map(variables, value.options))
+
+
+def demand_data(*values: Scalar) -> None:
+    """If `values` read a family's data and nothing else, ask for the members to be told apart by it."""
+    read = set().union(*map(variables, values))
+    if read and min(read) >= FIRST_DATUM:
+        raise DataNeeded(read)
 
 
 def extremum(largest: bool, options: Sequence[Scalar], span: Span) -> Scalar:
@@ -94,7 +108,10 @@ def multiply(left: S, right: S, span: Span) -> S:
     if factor is None:
         factor, other = constant_of(left), right
     if factor is None:
-        raise PropcError("a product of two variables is not affine", span, "one side must be a constant")
+        demand_data(left)
+        demand_data(right)
+        hint = "one side must be a constant; or compute the product in the model, and constrain that output"
+        raise PropcError("a product of two variables is not affine", span, hint)
     scale = factor
 
     def scaled(piece: Affine) -> Affine:
@@ -109,6 +126,7 @@ def multiply(left: S, right: S, span: Span) -> S:
 def reciprocal(value: Scalar, span: Span) -> Affine:
     divisor = constant_of(value)
     if divisor is None:
+        demand_data(value)
         raise PropcError("division by a variable is not affine", span, "every divisor must be a constant")
     if not divisor:
         raise PropcError("division by zero", span)
@@ -122,11 +140,15 @@ def compare(left: Scalar, operator: str, right: Scalar, span: Span) -> Formula:
     if operator == "!=":
         return Not(compare(left, "==", right, span), span)
     larger, smaller = (left, right) if operator[0] == ">" else (right, left)
+    if isinstance(larger, Affine) and isinstance(smaller, Affine):
+        return _positive(larger - smaller, len(operator) == 1, span)
     return _positive(total([larger, negate(smaller, span)], span), len(operator) == 1, span)
 
 
 def _positive(margin: Scalar, strict: bool, span: Span) -> Formula:
     if isinstance(margin, Affine):
+        if margin.reads_data:
+            demand_data(margin)
         return Atom(margin, strict, span)
     terms = tuple(_positive(option, strict, span) for option in margin.options)
     return (Or if margin.largest else And)(terms, span)

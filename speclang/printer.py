@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache
+
+import numpy as np
 
 from propc.speclang.affine import FIRST_OUTPUT, Affine
 from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, children, conjuncts, fold
 from propc.speclang.numbers import format_number
-from propc.speclang.spec import Signature, Spec
+from propc.speclang.prop_syntax import reserved_words
+from propc.speclang.spec import Run, Signature, Spec, Tensor
 
 _LINE_WIDTH = 100
+_MOST_LINES = 64  # A box with more inputs is printed as lists.
+_NUMBER = re.compile(r"[-0-9./eE+]+")
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _NEGATED = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
@@ -33,17 +40,68 @@ _Part = _Comparison | str
 
 
 def format_spec(spec: Spec) -> str:
-    """The text of a spec with plain, unnormalised tensors, such as a VNN-LIB query gives."""
-    printer = _Printer(spec.signature, spec.spellings)
-    lines = [f"arithmetic {spec.arithmetic}", ""] if spec.arithmetic else []
-    for keyword, tensors in (("input ", spec.signature.inputs), ("output", spec.signature.outputs)):
-        lines += [f"{keyword} {tensor.name}{list(tensor.shape) or ''}" for tensor in tensors]
+    """The text of a simplified spec that came from a VNN-LIB query."""
+    signature = _with_prop_names(spec.properties[0].signature)
+    printer = _Printer(signature, spec.spellings)
+    lines = [f"arithmetic {spec.arithmetic}", "", *_declarations(signature)]
+    runs = ", ".join(f"{run.name} of {run.model}" for run in signature.runs if run.name)
     for prop in spec.properties:
-        lines += ["", f"property {prop.name} {{"]
-        lines += printer.statements("assume", prop.assumption)
-        lines += printer.statements("require", prop.requirement) or ["    require true"]
+        (variant,) = prop.variants
+        lines += ["", f"property {prop.name} {{", *([f"    runs {runs}"] if runs else [])]
+        lines += printer.statements("assume", variant.assumption)
+        lines += printer.statements("require", variant.requirement) or ["    require true"]
         lines.append("}")
     return "\n".join(lines) + "\n"
+
+
+def _with_prop_names(signature: Signature) -> Signature:
+    """Names that `.prop` accepts, and one set of tensor names for all runs of a model."""
+    taken = reserved_words() | {"pi"}
+
+    @cache
+    def legal(name: str, kind: str) -> str:
+        name = re.sub(r"\W", "_", name)
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    known: dict[tuple[str, object], str] = {}
+
+    def renamed(tensors: tuple[Tensor, ...]) -> Iterator[Tensor]:
+        places = Counter[int]()
+        for tensor in tensors:
+            places[tensor.run] += not tensor.hidden
+            place = tensor.hidden or (tensors is signature.inputs, places[tensor.run])
+            name = known.setdefault((signature.runs[tensor.run].model, place), legal(tensor.name, "tensor"))
+            yield replace(tensor, name=name)
+
+    runs = tuple(
+        Run(
+            run.name and legal(run.name, "network"),
+            legal(run.model, "network"),
+            run.isomorphic_to and legal(run.isomorphic_to, "network"),
+        )
+        for run in signature.runs
+    )
+    return Signature(tuple(renamed(signature.inputs)), tuple(renamed(signature.outputs)), runs)
+
+
+def _declarations(signature: Signature) -> Iterator[str]:
+    for model in dict.fromkeys(run.model for run in signature.runs):
+        lines = {}
+        for keyword, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
+            for tensor in (tensor for tensor in tensors if signature.runs[tensor.run].model == model):
+                text = f"{tensor.name}{list(tensor.shape) or ''}"
+                inner = tensor.hidden and tensor.hidden.replace("\\", "\\\\")
+                lines[f'hidden {text} "{inner}"' if inner else f"{keyword} {text}"] = None
+        if len(signature.runs) == 1:
+            yield from lines
+        else:
+            original = next(run.isomorphic_to for run in signature.runs if run.model == model)
+            yield f"model {model}{f' isomorphic to {original}' if original else ''} {{"
+            yield from (f"    {line}" for line in lines)
+            yield "}"
 
 
 def format_formula(formula: Formula, signature: Signature, limit: int = 400) -> str:
@@ -58,9 +116,27 @@ class _Printer:
         self.limit = limit
 
     def statements(self, keyword: str, formula: Formula) -> list[str]:
-        terms = conjuncts(formula)
+        lists, terms = self._lists(conjuncts(formula))
         wrapped = [self._wrapped(term) if isinstance(term, Or) else "" for term in terms]
-        return [f"    {keyword} {part}" for part in self._parts(And(terms), wrapped)]
+        return [f"    {keyword} {part}" for part in [*lists, *self._parts(And(terms), wrapped)]]
+
+    def _lists(self, terms: tuple[Formula, ...]) -> tuple[list[str], tuple[Formula, ...]]:
+        """A large box as a list of lower and a list of upper ends for each tensor, and the other terms."""
+        parts = [term for term in terms if isinstance(term, Bounds)]
+        size = self.signature.input_size
+        if size <= _MOST_LINES or not parts or any(part.strict.any() for part in parts):
+            return [], terms
+        places = np.concatenate([part.variables + size * part.is_upper for part in parts])
+        if not np.array_equal(np.sort(places), np.arange(2 * size)):
+            return [], terms
+        ends = np.concatenate([part.values.text for part in parts])[np.argsort(places)].reshape(2, size)
+        lines, start = [], 0
+        for tensor in self.signature.inputs:
+            lower, upper = map(_number_list, ends[:, start : (start := start + tensor.size)].tolist())
+            name = self.signature.qualifier(tensor) + tensor.name
+            name = name if len(tensor.shape) <= 1 or "[" not in lower + upper else f"flatten({name})"
+            lines.append(f"{name} in [{lower}, {upper}]")
+        return lines, tuple(term for term in terms if not isinstance(term, Bounds))
 
     def text(self, formula: Formula) -> str:
         if isinstance(formula, Atom | Bounds):
@@ -133,7 +209,7 @@ class _Printer:
             tensor, index = self.signature.locate(winner)
             if len(places) == tensor.size - 1 > 1:
                 label = tensor.labels[index] if tensor.labels else index
-                text = f"arg{'max' if largest else 'min'}({tensor.name}) {'==' if is_and else '!='} {label}"
+                text = f"arg{'max' if largest else 'min'}({self.signature.qualifier(tensor)}{tensor.name}) {'==' if is_and else '!='} {label}"
                 replaced |= dict.fromkeys(places.values(), "") | {min(places.values()): text}
         return [kept for place, part in enumerate(parts) if (kept := replaced.get(place, part))]
 
@@ -143,7 +219,7 @@ class _Printer:
         unpaired: dict[tuple[int, str], tuple[int, str]] = {}
         for part in parts:
             match part:
-                case _Comparison(int(variable), "<=" | ">=" as operator, str(end)) if "[" not in end:
+                case _Comparison(int(variable), "<=" | ">=" as operator, str(end)) if _NUMBER.fullmatch(end):
                     partner = unpaired.pop((variable, _MIRRORED[operator]), None)
                     if partner:
                         low, high = (end, partner[1]) if operator == ">=" else (partner[1], end)
@@ -189,7 +265,16 @@ class _Printer:
         if length == 1:
             return self.signature.name(side)
         tensor, index = self.signature.locate(side)
-        return tensor.name if length == tensor.size else f"{tensor.name}[{index}:{index + length}]"
+        name = self.signature.qualifier(tensor) + tensor.name
+        return name if length == tensor.size else f"{name}[{index}:{index + length}]"
+
+
+def _number_list(texts: list[str]) -> str:
+    if len(set(texts)) == 1:
+        return texts[0]
+    step = max(1, (_LINE_WIDTH - 8) // (max(map(len, texts)) + 2))
+    rows = "".join(f"\n        {', '.join(texts[start : start + step])}," for start in range(0, len(texts), step))
+    return f"[{rows}\n    ]"
 
 
 def _bracketed(text: str, needs_brackets: bool) -> str:

@@ -1,208 +1,338 @@
-"""The `.prop` front end: statements and declarations."""
+"""The `.prop` front end: statements, models and properties."""
 
-import re
+from __future__ import annotations
+
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
-from fractions import Fraction
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from lark import Token
 
-from propc.speclang.affine import FIRST_OUTPUT, Affine
-from propc.speclang.errors import PropcError, Source, did_you_mean
-from propc.speclang.expressions import CONSTANTS, Evaluator, Function, Node, Scope
-from propc.speclang.formula import And, Bounds, Formula, reads_outputs
-from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
-from propc.speclang.numbers import Rationals
-from propc.speclang.parsing import grammar, parse, span_of
-from propc.speclang.spec import Arithmetic, Property, Signature, Spec, Tensor
-from propc.speclang.tensors import Quantity, tensor
-
-# Reserved now, so that a spec which works today keeps its meaning when they gain one.
-_RESERVED = frozenset({"data", "hidden", "isomorphic", "model", "of", "runs", "to"})
-
-
-def parse_prop(source: Source, defines: Mapping[str, str] | None = None) -> Spec:
-    """Read a spec. `defines` gives new values, as expressions, to its `param`s."""
-    return _Reader(source, defines or {}).read(_parse(source, "start"))
-
-
-def _parse(source: Source, start: str) -> Any:
-    lark = grammar("prop.lark", ("start", "expression"), propagate_positions=True)
-    return parse(lark, source, start, partial(_screen, source))
-
-
-def _screen(source: Source, tokens: Iterable[Token]) -> Iterator[Token]:
-    depth, line = 0, None
-    for token in tokens:
-        depth += (token.type in ("LPAR", "LSQB")) - (token.type in ("RPAR", "RSQB"))
-        if token.type == "ADDITIVE" and depth == 0 and line not in (None, token.line):
-            hint = f"add the missing `require`, or end the line above with the `{token}`"
-            raise PropcError(f"outside brackets, a line cannot start with `{token}`", span_of(source, token), hint)
-        if token.type == "NAME" and token in _RESERVED:
-            hint = "data sets, several runs and several models are not supported"
-            raise PropcError(f"`{token}` is a reserved word", span_of(source, token), hint)
-        line = token.line
-        yield token
+from propc.speclang.affine import FIRST_OUTPUT
+from propc.speclang.datasets import load_data
+from propc.speclang.declarations import Declaration, read_declaration, unquote
+from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
+from propc.speclang.expressions import (
+    CONSTANTS,
+    AlreadyReported,
+    Evaluator,
+    Function,
+    RunNames,
+    Scope,
+    Unqualified,
+    Unusable,
+    Value,
+)
+from propc.speclang.family import Family
+from propc.speclang.formula import And, Formula, reads_outputs
+from propc.speclang.limits import MAX_TENSOR_SIZE
+from propc.speclang.members import Members
+from propc.speclang.parsing import Node
+from propc.speclang.prop_syntax import parse_tree
+from propc.speclang.spec import ARITHMETICS, Arithmetic, Property, Run, Signature, Spec, Tensor, Variant
+from propc.speclang.tensors import Quantity, bounds
 
 
-def _unquote(token: Token | None) -> str:
-    return re.sub(r'\\(["\\])', r"\1", token[1:-1]) if token else ""
+def parse_prop(source: Source, defines: Mapping[str, str] | None = None, data: Mapping[str, Any] | None = None) -> Spec:
+    """Read a spec. `defines` gives expressions for its `param`s, and `data` files or arrays for its `data`."""
+    return _Reader(source, defines or {}, data or {}).read(parse_tree(source))
+
+
+@dataclass(slots=True)
+class _Model:
+    declarations: list[Declaration] = field(default_factory=list)
+    isomorphic_to: str | None = None
+    is_broken: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """The variables of a property's runs."""
+
+    signature: Signature
+    ranges: Formula
+    scope: Scope
 
 
 class _Reader:
-    def __init__(self, source: Source, defines: Mapping[str, str]) -> None:
-        self.evaluator = Evaluator(source)
+    def __init__(self, source: Source, defines: Mapping[str, str], data: Mapping[str, Any]) -> None:
+        self.evaluator, self.errors = Evaluator(source), Errors()
         self.span = self.evaluator.span
-        self.defines = defines
-        self.parameters: list[str] = []
-        self.scope: Scope = ChainMap({}, CONSTANTS)
-        self.inputs: list[Tensor] = []
-        self.outputs: list[Tensor] = []
-        self.ranges: list[Formula] = []
+        self.defines, self.data = defines, data
+        self.scope: Scope = ChainMap({}, CONSTANTS)  # That of a property without `runs`.
+        self.models = {"": _Model()}  # The declarations outside any `model` serve every other name.
+        self.lets: list[Node] = []
+        self.labels: set[tuple[str, ...]] = set()
+        self.defined: dict[str, Span] = {}  # Names that ought to be used.
+        self.settable: dict[str, list[str]] = {"param": [], "data": []}
+        self.properties: dict[str, Property | None] = {}
+        self.arithmetic: Arithmetic | None = None
+        self._layouts: dict[tuple[Run, ...], _Layout] = {}
 
     def read(self, tree: Node) -> Spec:
-        properties: dict[str, Property] = {}
-        arithmetic: Arithmetic | None = None
+        readers: dict[str, Callable[[Node], None]] = {
+            "declaration": self._declaration,
+            "model": self._model,
+            "param": self._parameter,
+            "data": self._data,
+            "arithmetic": self._arithmetic,
+            "property": self._property,
+            "let": self._shared_let,
+            "function": self._shared_let,
+        }
         for statement in tree.children:
-            name = statement.children[0]
-            if statement.data == "declaration":
-                if properties:
-                    hint = "move it above the first `property`"
-                    raise PropcError("this declaration follows a property", self.span(statement), hint)
-                self._declaration(statement)
-            elif statement.data == "param":
-                self._parameter(*statement.children)
-            elif statement.data == "arithmetic":
-                if name != "real":
-                    raise PropcError("propc proves over the reals alone: write `real`", self.span(name))
-                arithmetic = "real"
-            elif statement.data == "property":
-                if name in properties:
-                    raise PropcError(f"there is already a property `{name}`", self.span(name))
-                properties[name] = self._property(statement)
-            else:
-                self._let(statement, self.scope)
-        for name in self.defines.keys() - self.parameters:
-            raise PropcError(f"the spec has no `param {name}`", hint=did_you_mean(name, self.parameters))
-        for keyword, found in (("input", self.inputs), ("output", self.outputs), ("property", properties)):
-            if not found:
-                raise PropcError(f"{self.evaluator.source.name} has no `{keyword}`")
-        signature = Signature(tuple(self.inputs), tuple(self.outputs))
-        return Spec(signature, tuple(properties.values()), arithmetic)
+            self._attempt(partial(readers[statement.data], statement))
+        for keyword, given in (("param", self.defines), ("data", self.data)):
+            for name in given.keys() - self.settable[keyword]:
+                hint = did_you_mean(name, self.settable[keyword])
+                self.errors.add(PropcError(f"the spec has no `{keyword} {name}`", hint=hint))
+        if not self.properties:
+            self.errors.add(PropcError(f"{self.evaluator.source.name} has no `property`"))
+        self.errors.raise_any()
+        unused = {name: span for name, span in self.defined.items() if name not in self.evaluator.used}
+        return Spec(tuple(filter(None, self.properties.values())), self.arithmetic, unused=unused)
 
-    def _bind(self, name: Token, value: Any, scope: Scope) -> None:
+    def _attempt(self, read: Callable[[], object]) -> bool:
+        try:
+            read()
+        except AlreadyReported:
+            return False
+        except PropcError as error:
+            self.errors.add(error)
+            return False
+        return True
+
+    def _define(self, name: Token, scope: Scope, make: Callable[[], Value], *, must_use: bool = True) -> bool:
         if name in scope:
-            raise PropcError(f"`{name}` is already defined", self.span(name))
-        scope[str(name)] = value
+            self.errors.add(PropcError(f"`{name}` is already defined", self.span(name)))
+            return False
+        if must_use:
+            self.defined.setdefault(str(name), self.span(name))
+        if not (succeeded := self._attempt(lambda: scope.update({str(name): make()}))):
+            scope[str(name)] = Unusable(is_per_run=False)
+        return succeeded
 
-    def _let(self, statement: Node, scope: Scope) -> None:
+    def _let_value(self, statement: Node, scope: Scope) -> Value:
         name, *parameters, body = statement.children
         if statement.data == "let":
-            self._bind(name, self.evaluator.value(body, scope), scope)
-        elif len(set(parameters)) < len(parameters):
+            return self.evaluator.value(body, scope)
+        if len(set(parameters)) < len(parameters):
             raise PropcError(f"`{name}` names a parameter twice", self.span(name))
-        else:
-            self._bind(name, Function(tuple(map(str, parameters)), body, scope), scope)
+        return Function(tuple(map(str, parameters)), body, scope)
 
-    def _parameter(self, name: Token, expression: Node) -> None:
-        evaluator = self.evaluator
-        if name in self.defines:
-            evaluator = Evaluator(Source(f"-D {name}", self.defines[name]))
-            expression = _parse(evaluator.source, "expression")
-        value = evaluator.quantity(expression, self.scope)
-        value.constants(evaluator.span(expression))
-        self._bind(name, value, self.scope)
-        self.parameters.append(str(name))
+    def _let(self, statement: Node, scope: Scope) -> bool:
+        return self._define(statement.children[0], scope, partial(self._let_value, statement, scope))
 
-    def _property(self, statement: Node) -> Property:
-        name, description, *body = statement.children
-        scope = self.scope.new_child()
-        assumed, required = list(self.ranges), []
+    def _shared_let(self, statement: Node) -> None:
+        if self._let(statement, self.scope):
+            self.lets.append(statement)
+            self._layouts.clear()
+
+    def _parameter(self, statement: Node) -> None:
+        name, expression = statement.children
+        self.settable["param"].append(str(name))
+
+        def value() -> Quantity:
+            evaluator, node = self.evaluator, expression
+            if name in self.defines:
+                evaluator = Evaluator(Source(f"-D {name}", self.defines[name]))
+                node = parse_tree(evaluator.source, "expression")
+            quantity = evaluator.quantity(node, self.scope)
+            quantity.numbers(evaluator.span(node))
+            return quantity
+
+        self._define(name, self.scope, value)
+
+    def _data(self, statement: Node) -> None:
+        def value(name: Token) -> Quantity:
+            if name not in self.data:
+                raise PropcError(f"no array is given for `{name}`", self.span(name), f"add `--data {name}=FILE`")
+            return load_data(name, self.data[name])
+
+        for name in statement.children:
+            self.settable["data"].append(str(name))
+            self._define(name, self.scope, partial(value, name))
+
+    def _arithmetic(self, statement: Node) -> None:
+        name = statement.children[0]
+        if self.arithmetic:
+            raise PropcError("the arithmetic is already set", self.span(statement))
+        self.arithmetic = next((known for known in ARITHMETICS if known == name), None)
+        if not self.arithmetic:
+            raise PropcError(
+                f"there is no arithmetic `{name}`", self.span(name), f"choose from {', '.join(ARITHMETICS)}"
+            )
+
+    def _declaration(self, statement: Node, model: _Model | None = None, scope: Scope | None = None) -> None:
+        model = model or self.models[""]
+
+        def value() -> Quantity:
+            if self.properties:
+                hint = "move it above the first `property`"
+                raise PropcError("this declaration follows a property", self.span(statement), hint)
+            declaration = read_declaration(self.evaluator, statement, self.scope, self.labels)
+            for index, label in enumerate(declaration.labels):
+                self._define(label, self.scope, partial(Quantity.number, index, True), must_use=False)
+            self.labels.add(declaration.tensor.labels)
+            siblings = [d.tensor for d in model.declarations if d.is_input == declaration.is_input]
+            model.declarations.append(declaration)
+            return _variables(declaration, siblings, self.span(statement))
+
+        keyword, name = statement.children[:2]
+        defined = self._define(name, self.scope if scope is None else scope, value, must_use=keyword != "input")
+        model.is_broken |= not defined
+
+    def _model(self, statement: Node) -> None:
+        name, *body = statement.children
+        if name in self.models:
+            raise PropcError(f"there is already a model `{name}`", self.span(name))
+        model = self.models[str(name)] = _Model()
+        self.defined[f"model {name}"] = self.span(name)
+        scope: Scope = ChainMap()
         for line in body:
-            if line.data == "require":
-                required.append(self.evaluator.formula(line.children[0], scope))
-            elif line.data == "assume":
-                assumed.append(self.evaluator.formula(line.children[0], scope))
-                if reads_outputs(assumed[-1]):
-                    hint = "write `require condition implies ...` for a condition on outputs"
-                    raise PropcError("an assumption may read only inputs", self.span(line), hint)
-            else:
-                self._let(line, scope)
-        if not required:
+            if line.data == "declaration":
+                self._declaration(line, model, scope)
+        for (other,) in (line.children for line in body if line.data == "isomorphic"):
+            original = self._declared(other) if other != name else _Model()
+            model.is_broken, model.isomorphic_to = True, str(other)
+            model.declarations = model.declarations or list(original.declarations)
+            shapes = [[(d.is_input, d.tensor.shape) for d in m.declarations] for m in (model, original)]
+            if shapes[0] != shapes[1]:
+                raise PropcError(f"`{name}` and `{other}` declare different shapes", self.span(other))
+            model.is_broken = False
+            self.evaluator.used.add(f"model {other}")
+
+    def _declared(self, name: Token) -> _Model:
+        if name in self.models or self.models[""].declarations or self.models[""].is_broken:
+            return self.models.get(name, self.models[""])
+        raise PropcError(f"there is no model `{name}`", self.span(name), did_you_mean(name, self.models))
+
+    def _runs(self, clause: Node | None) -> tuple[Run, ...]:
+        named = [name for name in self.models if name]
+        default = named[0] if len(named) == 1 and not self.models[""].declarations else ""
+        runs: dict[str, Run] = {}
+        for name, model in (run.children for run in clause.children) if clause else ():
+            if name in runs or name in self.scope:
+                raise PropcError(f"`{name}` is already defined", self.span(name))
+            isomorphic_to = self._declared(model).isomorphic_to if model else None
+            runs[name] = Run(str(name), str(model or default), isomorphic_to)
+        return tuple(runs.values()) or (Run("", default),)
+
+    def _layout(self, runs: tuple[Run, ...], span: Span) -> _Layout:
+        inputs: list[Tensor] = []
+        outputs: list[Tensor] = []
+        ranges: list[Formula] = []
+        scopes = []
+        for number, run in enumerate(runs):
+            model = self.models.get(run.model, self.models[""])
+            self.evaluator.used.add(f"model {run.model}")
+            if model.is_broken:
+                raise AlreadyReported
+            if {declaration.is_input for declaration in model.declarations} != {True, False}:
+                hint = "say which model runs, as in `runs a of NAME`" if len(self.models) > 2 else None
+                raise PropcError("this property's model needs an `input` and an `output`", span, hint)
+            own: dict[str, Value | Unusable] = {}
+            for declaration in model.declarations:
+                siblings = inputs if declaration.is_input else outputs
+                own[declaration.tensor.name] = variables = _variables(declaration, siblings, span)
+                siblings.append(replace(declaration.tensor, run=number))
+                if declaration.limits:
+                    *ends, place = declaration.limits
+                    ranges += [bounds(variables.array, bool(k), False, end, place) for k, end in enumerate(ends)]
+            scopes.append(self.scope if not run.name and model is self.models[""] else self._scope_with(own))
+        scope = scopes[0]
+        if runs[0].name:
+            scope = self._scope_with(
+                {d.tensor.name: Unusable(True) for m in self.models.values() for d in m.declarations}
+            )
+            scope.update({run.name: RunNames(own) for run, own in zip(runs, scopes, strict=True)})
+        return _Layout(Signature(tuple(inputs), tuple(outputs), runs), And(tuple(ranges)), scope)
+
+    def _scope_with(self, variables: Mapping[str, Value | Unusable]) -> Scope:
+        """The file's names with other `variables` in place of the declared ones, and the `let`s read afresh."""
+        scope = self.scope.new_child({d.tensor.name: Unusable(True) for d in self.models[""].declarations})
+        scope.update(variables)
+        for statement in self.lets:
+            name = str(statement.children[0])
+            try:
+                scope[name] = variables[name] if name in variables else self._let_value(statement, scope)
+            except Unqualified:
+                scope[name] = Unusable(is_per_run=True)
+        return scope
+
+    def _property(self, statement: Node) -> None:
+        name, description, family, runs_clause, *body = statement.children
+        if name in self.properties:
+            raise PropcError(f"there is already a property `{name}`", self.span(name))
+        self.properties[name] = None
+        if not any(line.data == "require" for line in body):
             raise PropcError(f"property `{name}` requires nothing", self.span(name), "add a `require`")
-        formulas = And(tuple(assumed)), And(tuple(required))
-        return Property(str(name), *formulas, _unquote(description), self.span(name))
+        runs = self._runs(runs_clause)
+        layout = self._layouts[runs] = self._layouts.get(runs) or self._layout(runs, self.span(name))
+        if family:
+            binder, later_description = family.children
+            description = description or later_description
+            variants, members = self._family(binder, body, layout.scope)
+        else:
+            formulas = (self._formula(keyword, body, layout.scope) for keyword in ("assume", "require"))
+            variants, members = (Variant(*formulas),), None
+        self.properties[name] = Property(
+            str(name), layout.signature, variants, layout.ranges, members, unquote(description), self.span(name)
+        )
 
-    def _declaration(self, statement: Node) -> None:
-        keyword, name, axes, unit, limits, normalized = statement.children
-        siblings = self.inputs if keyword == "input" else self.outputs
-        shape, labels = self._axes(axes) if axes else ((), ())
-        scaling = self._scaling(normalized, shape) if normalized else ()
-        declared = Tensor(str(name), shape, labels, _unquote(unit) or None, *scaling)
-        first = sum(sibling.size for sibling in siblings) + (0 if keyword == "input" else FIRST_OUTPUT)
-        variables = np.arange(first, first + declared.size)
-        self.evaluator.algebra.charge(declared.size, self.span(name))
-        elements = tensor([Affine.variable(variable) for variable in variables.tolist()], shape)
-        self._bind(name, Quantity(elements, declared.unit), self.scope)
-        siblings.append(declared)
-        if not limits:
-            return
-        if keyword == "output":
-            raise PropcError("only inputs have a range", self.span(limits), "`require` it in a property")
-        for is_upper, end in zip((False, True), limits.children, strict=True):
-            values = Rationals.of(self._spread(end, shape))
-            sides, strict = np.full(declared.size, is_upper), np.full(declared.size, False)
-            every = np.arange(declared.size) % len(values)
-            self.ranges.append(Bounds(variables, sides, strict, values[every], self.span(limits)))
+    def _formula(self, keyword: str, body: list[Node], outer: Scope) -> Formula:
+        """The conjunction of a property's `assume` or `require` lines."""
+        scope = outer.new_child()
+        terms: list[Formula] = []
 
-    def _axes(self, axes: Node) -> tuple[tuple[int, ...], tuple[str, ...]]:
-        items, span = axes.children, self.span(axes)
-        labels = [item.children[0] for item in items if item.data == "name"]
-        labels = [label for label in labels if label not in self.scope]
-        if len(labels) == len(items) > 1:
-            for index, label in enumerate(labels):
-                self._bind(label, Quantity.number(index, is_index=True), self.scope)
-            return (len(labels),), tuple(map(str, labels))
-        if labels and len(items) > 1:
-            hint = "give sizes alone, or labels that are all new names"
-            raise PropcError(f"the label `{labels[0]}` is mixed with sizes or defined names", span, hint)
-        known_labels = {label for declared in self.inputs + self.outputs for label in declared.labels}
-        if any(item.data == "name" and item.children[0] in known_labels for item in items):
-            raise PropcError("these labels belong to another tensor", span, "labels must be new names")
-        shape = tuple(self.evaluator.integer(item, self.scope) for item in items)
-        if min(shape) < 1:
-            raise PropcError("every size must be at least 1", span)
-        if len(shape) > MAX_TENSOR_AXES or Tensor("", shape).size > MAX_TENSOR_SIZE:
-            limits = f"{MAX_TENSOR_AXES} axes and {MAX_TENSOR_SIZE:,} elements"
-            raise PropcError(f"a tensor may have at most {limits}", span)
-        return shape, ()
+        def read(line: Node) -> None:
+            formula = self.evaluator.formula(line.children[0], scope)
+            if keyword == "assume" and reads_outputs(formula):
+                hint = "write `require condition implies ...` for a condition on outputs"
+                raise PropcError("an assumption may read only inputs", self.span(line), hint)
+            terms.append(And((formula,), self.span(line)))
 
-    def _scaling(self, normalized: Node, shape: tuple[int, ...]) -> tuple[Any, ...]:
-        mean, std, keyword, axis_expression = normalized.children
-        axis = None
-        if keyword:
-            if keyword != "axis":
-                raise PropcError(f"`normalized` takes `axis=`, not `{keyword}=`", self.span(keyword))
-            axis = self.evaluator.integer(axis_expression, self.scope)
-            if not -len(shape) <= axis < len(shape):
-                raise PropcError(f"the shape {list(shape)} has no axis {axis}", self.span(axis_expression))
-        deviations = self._spread(std, shape, axis)
-        if min(deviations) <= 0:
-            raise PropcError("a standard deviation must be positive", self.span(std))
-        return self._spread(mean, shape, axis), deviations
+        last = max((place for place, line in enumerate(body) if line.data == keyword), default=-1)
+        for line in body if keyword == "require" else body[: last + 1]:
+            if line.data == keyword:
+                self._attempt(partial(read, line))
+            elif line.data in ("let", "function"):
+                self._let(line, scope)
+        return And(tuple(terms))
 
-    def _spread(self, node: Node, shape: tuple[int, ...], axis: int | None = None) -> tuple[Fraction, ...]:
-        """A constant as one number for all elements of `shape`, or one for each."""
-        values = self.evaluator.quantity(node, self.scope).constants(self.span(node))
-        if not values.ndim:
-            return (values.item(),)
-        written = list(values.shape)
-        if axis is not None and values.ndim == 1:
-            values = values.reshape((-1,) + (1,) * (len(shape) - 1 - axis % len(shape)))
+    def _family(self, binder: Node, body: list[Node], outer: Scope) -> tuple[tuple[Variant, ...], Family]:
+        name, expression, condition = binder.children
+        domain, span = self.evaluator.quantity(expression, outer), self.span(binder)
+        members = self.evaluator.members = Members(domain, span)
+
+        def scope() -> Scope:
+            return outer.new_child({str(name): members.item()})
+
         try:
-            return tuple(np.broadcast_to(values, shape).flat)
-        except ValueError:
-            raise PropcError(f"the shape {written} does not fit {list(shape)}", self.span(node)) from None
+            if condition and members.count:
+                kept, group_of = members.groups(lambda: self.evaluator.decide(condition, scope()))
+                members = self.evaluator.members = Members(
+                    domain.with_array(domain.array[np.array(kept)[group_of]]), span
+                )
+            if not members.count:
+                raise PropcError("this family has no members, so it would hold whatever the model does", span)
+            assumptions, assumption_of = members.groups(lambda: self._formula("assume", body, scope()))
+            requirements, requirement_of = members.groups(lambda: self._formula("require", body, scope()))
+        finally:
+            self.evaluator.members = None
+        pairs, variant_of = np.unique(assumption_of * len(requirements) + requirement_of, return_inverse=True)
+        variants = tuple(
+            Variant(assumptions[pair // len(requirements)], requirements[pair % len(requirements)]) for pair in pairs
+        )
+        return variants, Family(members.table, variant_of)
+
+
+def _variables(declaration: Declaration, earlier: list[Tensor], span: Span) -> Quantity:
+    tensor, first = declaration.tensor, sum(tensor.size for tensor in earlier)
+    if first + tensor.size > MAX_TENSOR_SIZE:
+        raise PropcError(f"a property may have at most {MAX_TENSOR_SIZE:,} inputs, and as many outputs", span)
+    numbers = np.arange(tensor.size) + first + (0 if declaration.is_input else FIRST_OUTPUT)
+    return Quantity(numbers.reshape(tensor.shape), tensor.unit, holds="variables")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Literal
 
 import numpy as np
 
-from propc.speclang.affine import FIRST_OUTPUT, ONE, ZERO, Affine
+from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, ONE, ZERO, Affine
 from propc.speclang.errors import Span
-from propc.speclang.formula import Formula
+from propc.speclang.family import Family
+from propc.speclang.formula import TRUE, Formula
+from propc.speclang.numbers import Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,8 @@ class Tensor:
     unit: str | None = None
     mean: tuple[Fraction, ...] = (ZERO,)  # One for all elements, or one each.
     std: tuple[Fraction, ...] = (ONE,)
+    hidden: str | None = None  # The ONNX name of an inner tensor, which then counts as an output.
+    run: int = 0
 
     @property
     def size(self) -> int:
@@ -46,11 +50,32 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Run:
+    """One evaluation of a model. The only run has no name, nor has the only model."""
+
+    name: str = ""
+    model: str = ""
+    isomorphic_to: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Signature:
-    """The model's inputs and outputs, each flattened and joined in order."""
+    """The inputs and the outputs of every run, each flattened and joined in order."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    runs: tuple[Run, ...] = (Run(),)
+
+    def of_run(self, run: int) -> Signature:
+        inputs, outputs = (
+            tuple(replace(tensor, run=0) for tensor in side if tensor.run == run)
+            for side in (self.inputs, self.outputs)
+        )
+        return Signature(inputs, outputs)
+
+    def qualifier(self, tensor: Tensor) -> str:
+        name = self.runs[tensor.run].name
+        return name and f"{name}."
 
     @property
     def input_size(self) -> int:
@@ -71,18 +96,22 @@ class Signature:
 
     def name(self, variable: int) -> str:
         tensor, element = self.locate(variable)
-        return tensor.element_name(element)
+        return self.qualifier(tensor) + tensor.element_name(element)
 
     def for_model(self, form: Affine) -> Affine:
         """The same quantity, written over the numbers that the model sees."""
+        if not any(tensor.is_normalized for tensor in (*self.inputs, *self.outputs)):
+            return form
         terms, constant = [], form.constant
         for variable, coefficient in form.terms:
-            tensor, element = self.locate(variable)
-            mean, std = tensor.scaling(element)
-            terms.append((variable, coefficient if std == 1 else coefficient * std))
-            if mean:
-                constant += coefficient * mean
+            mean, std = self.scaling(variable) if variable < FIRST_DATUM else (ZERO, ONE)
+            terms.append((variable, coefficient * std))
+            constant += coefficient * mean
         return Affine(tuple(terms), constant)
+
+    def scaling(self, variable: int) -> tuple[Fraction, Fraction]:
+        tensor, element = self.locate(variable)
+        return tensor.scaling(element)
 
 
 def scalings(tensors: Sequence[Tensor]) -> list[tuple[Fraction, Fraction]]:
@@ -91,22 +120,37 @@ def scalings(tensors: Sequence[Tensor]) -> list[tuple[Fraction, Fraction]]:
 
 
 @dataclass(frozen=True, slots=True)
-class Property:
-    """`requirement` must hold wherever `assumption` does. Declared ranges are part of the assumption."""
+class Variant:
+    """`requirement` must hold wherever `assumption` does, within the declared ranges."""
 
-    name: str
     assumption: Formula
     requirement: Formula
+
+
+@dataclass(frozen=True, slots=True)
+class Property:
+    """It has one variant, unless it is a family: then one for each way in which its members' formulas differ."""
+
+    name: str
+    signature: Signature
+    variants: tuple[Variant, ...]
+    ranges: Formula = TRUE
+    family: Family | None = None
     description: str = ""
     span: Span | None = None
 
 
-Arithmetic = Literal["real"]
+Arithmetic = Literal["real", "float32", "float64"]
+ARITHMETICS: tuple[Arithmetic, ...] = ("real", "float32", "float64")
+# Whether the model's flat inputs and outputs meet a query's assertions, in the query's own arithmetic.
+Replay = Callable[[Floats, Floats], bool]
 
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    signature: Signature
     properties: tuple[Property, ...]
     arithmetic: Arithmetic | None = None  # None where the spec does not say.
     spellings: Mapping[Fraction, str] = field(default_factory=dict)  # How the source wrote its numbers.
+    unused: Mapping[str, Span] = field(default_factory=dict)
+    vnnlib_version: int | None = None
+    replay: Replay | None = None

@@ -3,52 +3,81 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from propc.speclang import piecewise
-from propc.speclang.affine import Affine
-from propc.speclang.errors import PropcError, Span
-from propc.speclang.formula import And, Formula, Not
+from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.errors import LimitError, PropcError, Span
+from propc.speclang.formula import And, Bounds, Formula, Not
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_UNROLLED
-from propc.speclang.numbers import Array
+from propc.speclang.numbers import Array, Rationals, exact_texts, format_number
 from propc.speclang.piecewise import Scalar
+
+_FEW = 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantity:
-    elements: Array
+    """Large tensors are mostly plain variables or plain numbers, and these stay in compact arrays."""
+
+    array: Array
     unit: str | None = None
     is_index: bool = False  # For an index, `in [a, b]` is membership and not a range.
+    holds: Literal["scalars", "variables", "numbers"] = "scalars"  # Numbers are ints, floats or decimal texts.
 
     @staticmethod
     def number(value: Fraction | int, is_index: bool = False) -> Quantity:
         return Quantity(tensor([Affine((), Fraction(value))], ()), is_index=is_index)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
     def flat(self) -> list[Scalar]:
-        return list(self.elements.flat)
+        items = self.array.ravel().tolist()
+        if self.holds == "variables":
+            return list(map(Affine.variable, items))
+        return [Affine((), Fraction(item)) for item in items] if self.holds == "numbers" else items
 
-    def rows(self, span: Span) -> list[Quantity]:
-        if not self.elements.ndim:
+    @property
+    def elements(self) -> Array:
+        return self.array if self.holds == "scalars" else tensor(self.flat, self.shape)
+
+    def with_array(self, array: Array) -> Quantity:
+        return Quantity(array, self.unit, self.is_index, self.holds)
+
+    def length(self, span: Span) -> int:
+        if not self.shape:
             raise PropcError("expected a list or a tensor, and this is a single number", span)
-        return [Quantity(self.elements[i, ...], self.unit, self.is_index) for i in range(len(self.elements))]
+        return self.shape[0]
 
-    def constants(self, span: Span) -> Array:
-        values = [piecewise.constant_of(element) for element in self.flat]
-        if any(value is None for value in values):
-            raise PropcError("expected a constant, and this reads an input or an output", span)
-        return tensor(values, self.elements.shape)
+    def rows(self, span: Span) -> Iterator[Quantity]:
+        return (self.with_array(self.array[row, ...]) for row in range(self.length(span)))
+
+    def numbers(self, span: Span) -> Array:
+        """The values of a constant, as the array of a quantity that holds numbers."""
+        if self.holds == "numbers":
+            return self.array
+        return tensor([format_number(value) for value in self._constants(span)], self.shape)
 
     def integer(self, span: Span) -> int:
-        values = self.constants(span)
-        if values.ndim or values.item().denominator != 1:
+        if self.shape or (value := self._constants(span)[0]).denominator != 1:
             raise PropcError("expected a whole number", span)
-        return int(values.item())
+        return int(value)
+
+    def _constants(self, span: Span) -> list[Fraction]:
+        scalars = self.flat
+        values = [value for scalar in scalars if (value := piecewise.constant_of(scalar)) is not None]
+        if len(values) < len(scalars):
+            piecewise.demand_data(*scalars)
+            raise PropcError("expected a constant, and this reads an input or an output", span)
+        return values
 
 
 def tensor(elements: Sequence[Any], shape: tuple[int, ...]) -> Array:
@@ -66,25 +95,31 @@ def common_unit(operands: Iterable[Quantity], span: Span) -> str | None:
 class TensorAlgebra:
     """Broadcasting arithmetic that counts its work, so that no text unrolls without limit."""
 
-    def __init__(self) -> None:
-        self._work = 0
+    def __init__(self, allowance: int) -> None:
+        self.work = 0
+        self._limit = MAX_UNROLLED + allowance
 
-    def charge(self, work: int, span: Span) -> None:
-        self._work += work
-        if self._work > MAX_UNROLLED:
-            raise PropcError(f"the spec unrolls to more than {MAX_UNROLLED:,} terms", span)
+    def charge(self, work: int, span: Span, foreseen: int = 0) -> None:
+        self.work += work
+        if self.work + foreseen > self._limit:
+            hint = "a `for` on the property keeps a data set as one batch; index data before computing with it"
+            raise LimitError(f"the spec unrolls to more than {MAX_UNROLLED:,} terms", span, hint)
+
+    def _shape(self, operands: Sequence[Quantity], span: Span) -> tuple[int, ...]:
+        shapes = list(dict.fromkeys(operand.shape for operand in operands))
+        try:
+            return shapes[0] if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        except ValueError:
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise PropcError(f"the shapes {listed} do not broadcast", span) from None
 
     def elementwise(self, operation: Callable[..., Any], operands: Sequence[Quantity], span: Span) -> Array:
-        shapes = [operand.elements.shape for operand in operands]
-        if not any(shapes):
-            return tensor([self._apply(operation, [operand.elements.item() for operand in operands], span)], ())
-        try:
-            shape = np.broadcast_shapes(*set(shapes))
-        except ValueError:
-            listed = " and ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
-            raise PropcError(f"the shapes {listed} do not broadcast", span) from None
-        self.charge(math.prod(shape), span)
-        columns = [np.broadcast_to(operand.elements, shape).flat for operand in operands]
+        shape = self._shape(operands, span)
+        self.charge(0, span, foreseen=math.prod(shape) * len(operands))
+        columns = [
+            operand.flat if operand.shape == shape else np.broadcast_to(operand.elements, shape).flat
+            for operand in operands
+        ]
         return tensor([self._apply(operation, row, span) for row in zip(*columns, strict=True)], shape)
 
     def _apply(self, operation: Callable[..., Any], scalars: Sequence[Scalar], span: Span) -> Any:
@@ -92,13 +127,15 @@ class TensorAlgebra:
         return operation(*scalars)
 
     def stack(self, items: Sequence[Quantity], span: Span) -> Quantity:
-        if len({item.elements.shape for item in items}) > 1:
+        if len({item.shape for item in items}) > 1:
             raise PropcError("the items of this list differ in shape", span)
-        if items[0].elements.ndim >= MAX_TENSOR_AXES:
+        if len(items[0].shape) >= MAX_TENSOR_AXES:
             raise PropcError(f"a tensor may have at most {MAX_TENSOR_AXES} axes", span)
-        self.charge(len(items) * items[0].elements.size, span)
-        elements = np.stack([item.elements for item in items])
-        return Quantity(elements, common_unit(items, span), any(item.is_index for item in items))
+        self.charge(len(items) * items[0].array.size, span)
+        alike = len({(item.holds, item.array.dtype) for item in items}) == 1
+        array = np.stack([item.array if alike else item.elements for item in items])
+        is_index = any(item.is_index for item in items)
+        return Quantity(array, common_unit(items, span), is_index, items[0].holds if alike else "scalars")
 
     def add(self, terms: Sequence[Quantity], span: Span) -> Quantity:
         elements = self.elementwise(lambda *scalars: piecewise.total(scalars, span), terms, span)
@@ -117,13 +154,13 @@ class TensorAlgebra:
         return Quantity(self.multiply(left, Quantity(inverse), span).elements, left.unit)
 
     def matmul(self, left: Quantity, right: Quantity, span: Span) -> Quantity:
-        a, b = left.elements, right.elements
+        a, b = left.array, right.array
         if not (1 <= a.ndim <= 2 and 1 <= b.ndim <= 2 and a.shape[-1] == b.shape[0] > 0):
             raise PropcError(f"`@` cannot multiply the shapes {list(a.shape)} and {list(b.shape)}", span)
         columns = np.moveaxis(a, -1, 0).reshape(b.shape[:1] + a.shape[:-1] + (1,) * (b.ndim - 1))
         rows = b.reshape(b.shape[:1] + (1,) * (a.ndim - 1) + b.shape[1:])
-        products = self.multiply(Quantity(columns, left.unit), Quantity(rows, right.unit), span)
-        return self.add(products.rows(span), span)
+        products = self.multiply(left.with_array(columns), right.with_array(rows), span)
+        return self.add(list(products.rows(span)), span)
 
     def extremum(self, largest: bool, options: Sequence[Quantity], span: Span) -> Quantity:
         if not options:
@@ -136,7 +173,22 @@ class TensorAlgebra:
         if operator == "!=":
             return Not(self.compare(left, "==", right, span), span)
         common_unit([left, right], span)
-        terms = self.elementwise(lambda a, b: piecewise.compare(a, operator, b, span), [left, right], span)
-        if not terms.size:
+        shape = self._shape([left, right], span)
+        if not math.prod(shape):
             raise PropcError("this compares an empty tensor, so it would hold whatever the model does", span)
+        if math.prod(shape) > _FEW and operator != "==":
+            for variables, limits, is_upper in ((left, right, operator[0] == "<"), (right, left, operator[0] == ">")):
+                is_constant = limits.holds == "numbers" or (not limits.shape and not piecewise.variables(*limits.flat))
+                if variables.holds == "variables" and variables.array.max() < FIRST_OUTPUT and is_constant:
+                    self.charge(math.prod(shape) // _FEW, span)
+                    return bounds(variables.array, is_upper, len(operator) == 1, limits.numbers(span), span)
+        terms = self.elementwise(lambda a, b: piecewise.compare(a, operator, b, span), [left, right], span)
         return And(tuple(terms.flat), span)
+
+
+def bounds(variables: Array, is_upper: bool, strict: bool, limits: Array, span: Span) -> Bounds:
+    """Each input in `variables` against the number that broadcasts to it."""
+    values = Rationals.from_text(exact_texts(limits.ravel()))
+    variables, places = np.broadcast_arrays(variables, np.arange(limits.size).reshape(limits.shape))
+    sides, stricts = np.full(variables.size, is_upper), np.full(variables.size, strict)
+    return Bounds(variables.flatten(), sides, stricts, values[places.ravel()], span)

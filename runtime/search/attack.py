@@ -46,7 +46,7 @@ class Attack:
 
     def _sample(self, lower: Floats, upper: Floats) -> Array:
         """Points of every kind from uniform to corners, since extremes often lie on or near the faces."""
-        random, dtype = self._random, self._problem.model.dtype
+        random, dtype = self._random, self._problem.system.dtype
         place = random.random(lower.shape, np.float32) * 2 - 1
         stretch = random.choice(np.array([1, 1, 1.2, 2, 100], np.float32), (len(lower), 1))
         place = np.clip(place * stretch, -1, 1)

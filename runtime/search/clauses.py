@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from propc.compiler.circuit import Gates
+from propc.compiler.gates import Gates
 from propc.speclang.numbers import Bools, Ints
 
 # An `or` is multiplied out over its `and`s while that stays this small. Beyond, it is bounded by its

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from propc.compiler.compiled import CompiledProperty, CompiledSpec
-from propc.compiler.model import Model
+from propc.compiler.lint import emptiness, unboundedness
+from propc.compiler.system import Models
 from propc.runtime.clock import Deadline
 from propc.runtime.search.attack import Attack
-from propc.runtime.search.problem import Problem, check_bounded
+from propc.runtime.search.problem import Problem
 from propc.runtime.search.tree import SplitTree
 from propc.runtime.search.witness import Witness, Witnesses
+from propc.speclang.errors import PropcError
+from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Bools
+from propc.speclang.spec import Arithmetic
 
 if TYPE_CHECKING:
     from propc.runtime.search.splitting import Splitting
@@ -32,6 +35,7 @@ _BOXES_AFTER_A_TIE = 20_000  # How long to go on looking for a witness once a pr
 _TIE = "its margin comes within rounding of zero, or below, but no input of the model's type was found to break it"
 _NO_ATTACK = "it cannot be proved, and the attack is off"
 _NOT_FINITE = "it holds over the reals, but the model overflows on this region"
+_REAL_ONLY = "it holds over the reals, but the spec asks for {}, whose rounding the proof does not cover"
 _MEMORY = "the search reached its memory limit"
 
 
@@ -48,54 +52,68 @@ class Verdict:
 
 @dataclass(slots=True)
 class Progress:
-    """What is known of one property so far. Another thread may read it at any time."""
+    """What is known so far of one property, or one member of a family. Another thread may read it at any time."""
 
     property: CompiledProperty
-    verdicts: list[Verdict] = field(default_factory=list)
+    member: int
+    verdicts: list[Verdict]
+    is_empty: bool = False
     boxes: int = 0
     share_done: float = 0.0
     tree: SplitTree | None = None
 
 
-def decide(
-    spec: CompiledSpec,
-    model: Model,
-    progress: list[Progress],
-    deadline: Deadline,
-    *,
-    attack: bool = True,
-    stop_at_witness: bool = False,
-    on_step: Callable[[], None] = lambda: None,
-) -> None:
-    """Fill `progress` with an entry for each property, and work on them until done or out of time."""
-    model.check_fits(spec.signature)
+@dataclass(frozen=True, slots=True)
+class Options:
+    attack: bool = True
+    is_query: bool = False  # Stop at the first witness, and take an empty region as proved, not as an error.
+
+
+def decide(spec: CompiledSpec, models: Models, progress: list[Progress], deadline: Deadline, options: Options) -> None:
+    """Fill `progress` with an entry for each property and member, and work on them until done or out of time."""
     for prop in spec.properties:
-        check_bounded(prop, spec.signature)
-    progress[:] = [Progress(prop, [Verdict("timeout")] * len(prop.requirements)) for prop in spec.properties]
+        _check(prop.member(0), spec, models, options)
+    progress[:] = [
+        Progress(prop, member, [Verdict("timeout")] * len(prop.case_of(member).requirements))
+        for prop in spec.properties
+        for member in range(prop.member_count)
+    ]
     waiting, turns = deque(progress), deque[_Search]()
-    while (waiting or turns) and not deadline.passed:
-        with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
+        while (waiting or turns) and not deadline.passed:
             if waiting and len(turns) < _MOST_AT_ONCE:
                 entry = waiting.popleft()
-                if not entry.property.boxes:
+                prop = entry.property.member(entry.member)
+                if not _check(prop, spec, models, options):
                     entry.verdicts[:] = [Verdict("certified")] * len(entry.verdicts)
+                    entry.is_empty, entry.share_done = True, 1.0
                     continue
-                search = _Search(Problem(entry.property, spec.signature, model), entry, attack)
+                search = _Search(Problem(spec, prop, models), entry, options.attack, spec.arithmetic)
             else:
                 search = turns.popleft()
             turn = Deadline(_TURN_SECONDS)
             while search.goals.any() and not (turn.passed or deadline.passed):
                 search.step()
-                on_step()
-                if stop_at_witness and search.witnesses.found:
+                if options.is_query and search.witnesses.found:
                     return
-        if search.goals.any():
-            turns.append(search)
+            if search.goals.any():
+                turns.append(search)
+
+
+def _check(prop: CompiledProperty, spec: CompiledSpec, models: Models, options: Options) -> bool:
+    """Raise for whatever would falsify a verdict. Returns whether the region has points."""
+    for model in models.system(prop.signature, prop.cases[0].region.shared).models:
+        if spec.arithmetic not in (None, "real", model.dtype.__name__):
+            raise PropcError(f"the spec is about {spec.arithmetic}, but {model.origin} takes {model.dtype.__name__}")
+    empty = emptiness(prop)
+    if error := (None if options.is_query else empty) if empty else unboundedness(prop):
+        raise error
+    return empty is None
 
 
 class _Search:
-    def __init__(self, problem: Problem, progress: Progress, attack: bool) -> None:
-        self._problem, self._progress = problem, progress
+    def __init__(self, problem: Problem, progress: Progress, attack: bool, arithmetic: Arithmetic | None) -> None:
+        self._problem, self._progress, self._arithmetic = problem, progress, arithmetic
         self.goals: Bools = np.ones(len(progress.verdicts), np.bool_)  # Those without a verdict.
         self.witnesses = Witnesses(problem)
         self._attack = Attack(problem, self.witnesses) if attack else None
@@ -106,7 +124,7 @@ class _Search:
     def step(self) -> None:
         started = perf_counter()
         if self._attack and self._attack_credit >= 0:
-            self._attack.run(self.goals, self._splitting and self._splitting.frontier())
+            self._attack.run(self.goals, self._splitting.frontier() if self._splitting else None)
             self._attack_credit -= perf_counter() - started
         elif self._splitting is None:
             # Imported late: the first attack often settles the matter before numba is needed.
@@ -133,10 +151,13 @@ class _Search:
         proved = np.flatnonzero(self.goals & (splitting.open_boxes == 0)).tolist()
         seen = self.witnesses.replay_likeliest() if proved and self._attack else None
         for goal in proved:
+            # With a condition, a goal's margin at a point need not be the requirement's.
+            lowest = float(seen[goal]) if seen is not None and self._problem.case.region.condition is TRUE else None
             if self.witnesses.saw_non_finite:
                 self._settle(goal, Verdict("unknown", reason=_NOT_FINITE))
+            elif self._arithmetic not in (None, "real"):
+                self._settle(goal, Verdict("unknown", reason=_REAL_ONLY.format(self._arithmetic)))
             elif goal not in self.witnesses.found:
-                lowest = None if seen is None else float(seen[goal])
                 self._settle(goal, Verdict("certified", float(splitting.lower_margins[goal]), lowest))
         hopeless = (self._boxes_left <= 0) | splitting.is_exhausted | splitting.is_full
         reason = _MEMORY if splitting.is_full else _TIE if self._attack else _NO_ATTACK

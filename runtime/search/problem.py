@@ -1,41 +1,35 @@
-"""One property on one model, in the numbers that the model sees."""
+"""One plain property on its models, in the numbers that they see."""
 
 from functools import cached_property
 
 import numpy as np
 
 from propc.compiler.circuit import Circuit
-from propc.compiler.compiled import CompiledProperty
+from propc.compiler.compiled import CompiledProperty, CompiledSpec
 from propc.compiler.layers import Layers
-from propc.compiler.model import Model
-from propc.speclang.errors import PropcError
+from propc.compiler.system import Models
 from propc.speclang.numbers import Array, Floats
-from propc.speclang.spec import Signature
-
-
-def check_bounded(prop: CompiledProperty, signature: Signature) -> None:
-    for box in prop.boxes:
-        for side, end in (("lower", box.lower), ("upper", box.upper)):
-            for variable in np.flatnonzero(np.isinf(end.nearest))[:1].tolist():
-                message = f"in property `{prop.name}`, `{signature.name(variable)}` has no {side} bound"
-                raise PropcError(message, prop.span, "give it a range where it is declared, or assume one")
 
 
 class Problem:
     """A goal is a requirement, together with the region's condition."""
 
-    def __init__(self, prop: CompiledProperty, signature: Signature, model: Model) -> None:
-        self.property, self.signature, self.model = prop, signature, model
-        self.boxes = [box.for_model(signature) for box in prop.boxes]
-        self.lower = np.array([box.lower.round(np.float64, up=False) for box in self.boxes])
-        self.upper = np.array([box.upper.round(np.float64, up=True) for box in self.boxes])
-        self.circuit = Circuit.of(prop.goals, signature)
+    def __init__(self, spec: CompiledSpec, prop: CompiledProperty, models: Models) -> None:
+        (self.case,), self.signature, self.replay = prop.cases, prop.signature, spec.replay
+        shared, inputs = self.case.region.shared, np.arange(prop.signature.input_size)
+        self.system = models.system(prop.signature, shared)
+        self.shared = inputs if shared is None else shared
+        self.boxes = [box.for_model(prop.signature) for box in self.case.region.boxes]
+        # Nothing reads an input that is shared from another, so it is pinned and never split.
+        self.lower = np.array([box.lower.round(np.float64, up=False) for box in self.boxes]) * (self.shared == inputs)
+        self.upper = np.array([box.upper.round(np.float64, up=True) for box in self.boxes]) * (self.shared == inputs)
+        self.circuit = Circuit.of(CompiledSpec((prop,), spec.arithmetic, spec.models))
         self.on_inputs, self.on_outputs = self.circuit.matrices()
-        self.layers = model.layers.followed_by(self.on_inputs, self.on_outputs, self.circuit.offsets.nearest)
+        self.layers = self.system.layers.followed_by(self.on_inputs, self.on_outputs, self.circuit.offsets.nearest)
 
     @cached_property
     def fast_layers(self) -> Layers:
-        return self.layers.astype(self.model.dtype)
+        return self.layers.astype(self.system.dtype)
 
     def margins(self, points: Floats) -> Floats:
         """Goals by points, for a point in each row."""

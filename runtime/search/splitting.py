@@ -30,7 +30,7 @@ class _Boxes(NamedTuple):
     shares: Floats  # Of the region, counting each split as a half.
 
     def take(self, selection: Ints | slice) -> _Boxes:
-        return _Boxes(*(column[selection] for column in self))
+        return _Boxes._make(column[selection] for column in self)
 
 
 class Corners(NamedTuple):
@@ -47,7 +47,7 @@ class Splitting:
         self._problem = problem
         self._clauses = to_clauses(problem.circuit.gates)
         self._bound = BoxBounds(problem.layers, self._clauses.rows)
-        count, goals = len(problem.lower), len(problem.property.goals)
+        count, goals = len(problem.lower), len(problem.case.goals)
         roots = _Boxes(
             lower=problem.lower,
             upper=problem.upper,

@@ -21,6 +21,7 @@ class Witness:
 
     x: tuple[Fraction, ...]  # Flat, in declared units.
     y: tuple[Fraction, ...]
+    box: int
     model_input: Floats  # What the model was fed, and what it returned.
     model_output: Floats
     margin: float
@@ -31,7 +32,7 @@ class Witnesses:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        goals = len(problem.property.goals)
+        goals = len(problem.case.goals)
         self.found: dict[int, Witness] = {}
         self.saw_non_finite = False
         self._lowest = np.full(goals, np.inf)
@@ -59,14 +60,14 @@ class Witnesses:
         points = [self._lowest_at[goal] for goal in np.argsort(self._lowest)[:_REPLAYS_PER_OFFER]]
         for box, (lower, upper) in enumerate(zip(problem.lower[:_REPLAYS_PER_OFFER], problem.upper, strict=False)):
             points += [((lower + upper) / 2, box), (lower, box), (upper, box)]
-        problem.model.check_import(np.array([point for point, _ in points[:4]]))
+        problem.system.check_import(problem.system.layers, np.array([point for point, _ in points[:4]]))
         return np.asarray(np.min([self._replay(*point) for point in points], axis=0))
 
     def _replay(self, point: Array, box: int) -> Floats:
         """Record the goals that fail near `point`. Returns the goals' margins there."""
         problem = self._problem
         fed, pinned = self._snap(point, box)
-        output = problem.model.run(fed)
+        output = problem.system.run(fed)
         if not (np.isfinite(fed).all() and np.isfinite(output).all()):
             self.saw_non_finite = True
             return np.full(len(self._lowest), np.inf)
@@ -82,14 +83,14 @@ class Witnesses:
 
     def _snap(self, point: Array, box: int) -> tuple[Floats, dict[int, Fraction]]:
         """The nearest input of the model's type in the box, and exact values for intervals that hold none."""
-        limits, dtype = self._problem.boxes[box], self._problem.model.dtype
+        limits, dtype = self._problem.boxes[box], self._problem.system.dtype
         if box not in self._inward:
             self._inward[box] = (
                 limits.lower.round(dtype, up=True, strictly=limits.lower_open),
                 limits.upper.round(dtype, up=False, strictly=limits.upper_open),
             )
         lower, upper = self._inward[box]
-        fed = np.clip(point, lower, upper).astype(dtype).astype(np.float64)
+        fed = np.clip(point[self._problem.shared], lower, upper).astype(dtype).astype(np.float64)
         pinned = {}
         for axis in np.flatnonzero(lower > upper).tolist():
             pinned[axis] = middle = (limits.lower.exact(axis) + limits.upper.exact(axis)) / 2
@@ -97,16 +98,17 @@ class Witnesses:
         return fed, pinned
 
     def _confirm(self, goals: list[int], box: int, fed: Floats, pinned: dict[int, Fraction], output: Floats) -> None:
-        prop, signature = self._problem.property, self._problem.signature
+        case, signature, replay = self._problem.case, self._problem.signature, self._problem.replay
         seen = [pinned.get(axis, Fraction(value)) for axis, value in enumerate(fed.tolist())]
         x = tuple(v * std + mean for v, (mean, std) in zip(seen, scalings(signature.inputs), strict=True))
         y = tuple(
-            Fraction(v) * std + mean for v, (mean, std) in zip(output.tolist(), scalings(signature.outputs), strict=True)
+            Fraction(v) * std + mean
+            for v, (mean, std) in zip(output.tolist(), scalings(signature.outputs), strict=True)
         )
-        if not (prop.boxes[box].contains(x) and holds(prop.condition, x, y)):
+        if not (case.region.contains(x, box) and (replay is None or replay(fed, output))):
             return
         for goal in goals:
-            formula = prop.requirements[goal].formula
+            formula = case.requirements[goal].formula
             if not holds(formula, x, y):
                 margin = margins([formula], np.array([x], object), np.array([y], object)).item()
-                self.found[goal] = Witness(x, y, fed, output, margin)
+                self.found[goal] = Witness(x, y, box, fed, output, margin)

@@ -37,10 +37,10 @@ def _bound_boxes(
     net: Network, values: Values, gens: Generators, mixes: Mixes, batch: Batch, start: int, stride: int
 ) -> None:
     """Work on every `stride`th box from `start`."""
-    last, starts = len(net.reads) - 1, net.clause_starts
+    last, starts = len(net.ends) - 2, net.clause_starts
     for box in range(start, len(batch.lower), stride):
         lower, upper = batch.lower[box], batch.upper[box]
-        alive, levels = propagate(net, values, gens, mixes.result, lower, upper, batch.states[box])
+        levels = propagate(net, values, gens, mixes.result, lower, upper, batch.states[box])
         count = levels - levels
         for row in range(net.ends[last], net.ends[last + 1]):
             values.lengths[row] = 0
@@ -49,7 +49,7 @@ def _bound_boxes(
                 row = values.targets[count] = net.clause_rows[place]
                 count += values.lengths[row] == 0
                 values.lengths[row] = 1
-        multiply(net, values, last, alive, count, gens.level_ends[levels])
+        multiply(net, values, last, count, gens.level_ends[levels])
 
         weakest, blame = np.inf, mixes.best[1]
         for clause in range(len(starts) - 1):

@@ -17,14 +17,15 @@ ERROR, LEAST, MOST, DEFAULT, RATE = range(5)  # The columns of `Scratch.relus`.
 HUGE = 1e200  # A larger bound may come from an overflow.
 TINY = 1e-100  # Added to every error, to cover underflow.
 
-_MOST_GAPS = 2048  # Further unstable ReLUs are bounded as plain intervals.
+_MOST_GAPS = 1024  # Further unstable ReLUs are bounded as plain intervals.
 
 
 class Network(NamedTuple):
     """Values are numbered inputs first, then neurons layer by layer, and last the spec's rows."""
 
-    ends: Ints  # Layer k holds the values ends[k] to ends[k + 1]...
-    reads: Ints  # ...and reads the values reads[k, 0] to reads[k, 1].
+    ends: Ints  # Layer k holds the values ends[k] to ends[k + 1].
+    reads: Ints  # Value v has no weight outside the values reads[v, 0] to reads[v, 1].
+    layer_reads: Ints  # The range that each layer's matrix covers.
     weights: Floats  # One long row: value v's weight on value s is at weights_at[v] + s.
     weights_at: Ints
     sizes: Floats  # That weight's size, in a layer k of n values, is at sizes_at[k] + s * n + v.
@@ -43,6 +44,7 @@ class Values(NamedTuple):
     limits: Floats  # Three rows: rounding error, lower bound and upper bound.
     ranges: Floats  # Two rows, by generator: its centre and its radius.
     alive: Ints  # The values so far that are not dead, ascending.
+    alive_before: Ints  # How many of them come before each value.
     targets: Ints  # The values being worked on.
 
 
@@ -95,7 +97,8 @@ def pack(layers: Layers, clauses: Sequence[Sequence[int]]) -> Network:
     terms = 4 * int(ends[-1]) + max(layer.roundings for layer in parts) + 32
     return Network(
         ends=ends,
-        reads=reads,
+        reads=np.concatenate([np.zeros((len(before), 2), np.int64), *(layer.extents for layer in parts)]),
+        layer_reads=reads,
         weights=np.concatenate([layer.weight.ravel() for layer in parts])[None],
         weights_at=np.concatenate([before.astype(np.int64), *weights_at]),
         sizes=np.concatenate([*(layer.weight_sizes.T.ravel() for layer in parts), after])[None],
@@ -119,8 +122,8 @@ def scratch(network: Network) -> tuple[Values, Generators, Mixes]:
         raise PropcError(f"{inputs} inputs and {count - inputs} neurons are too many for input splitting")
     ranges = np.full((2, width), 0.5)
     ranges[:, 0], ranges[0, 1 : inputs + 1], ranges[1, 1 : inputs + 1] = (1, 0), 0, 1
-    lengths, alive, targets = np.zeros((3, count + 2 * TILE), np.int64)
-    values = Values(np.zeros((count, width)), lengths, np.zeros((3, count + WIDTH)), ranges, alive, targets)
+    lengths, *indices = np.zeros((4, count + 2 * TILE), np.int64)
+    values = Values(np.zeros((count, width)), lengths, np.zeros((3, count + WIDTH)), ranges, *indices)
     by_generator = np.zeros((6, width + TILE, WIDTH))
     generators = Generators(np.zeros(len(network.ends), np.int64), np.zeros((width + 1, width)), *by_generator)
     shares, row_values = np.zeros((2, np.diff(network.clause_starts).max(), WIDTH))

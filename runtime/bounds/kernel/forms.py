@@ -12,18 +12,16 @@ from propc.speclang.numbers import Array, Floats
 ERROR, LOWER, UPPER = range(3)  # The rows of `Values.limits`.
 _HALF = WIDTH // 2
 _SLOPE_RATE = 3.0
+_GAPS_PER_INPUT = 64  # With more, splitting removes gaps faster than back-substitution can shrink them.
 
 
 @compiled
-def multiply(net: Network, values: Values, layer: int, alive_count: int, count: int, generators: int) -> None:
+def multiply(net: Network, values: Values, layer: int, count: int, generators: int) -> None:
     """Form, error and first bounds of `count` targets in `layer`, from the alive values that it reads."""
-    forms, weights, alive, targets, limits = values.forms, net.weights, values.alive, values.targets, values.limits
+    forms, weights, alive, targets, limits = (values.forms, net.weights, values.alive, values.targets, values.limits)
     length = (generators + WIDTH - 1) // WIDTH * WIDTH
-    first = last = alive_count
-    while first > 0 and alive[first - 1] >= net.reads[layer, 0]:
-        first -= 1
-    while last > first and alive[last - 1] >= net.reads[layer, 1]:
-        last -= 1
+    before = values.alive_before
+    first, last = before[net.layer_reads[layer, 0]], before[net.layer_reads[layer, 1]]
     for k in range(first, last):
         for column in range(values.lengths[alive[k]], length, WIDTH):
             store(forms, alive[k], column, 0.0)
@@ -32,9 +30,11 @@ def multiply(net: Network, values: Values, layer: int, alive_count: int, count: 
         v0, v1 = targets[t], targets[min(t + 1, count - 1)]
         v2, v3 = targets[min(t + 2, count - 1)], targets[min(t + 3, count - 1)]
         w0, w1, w2, w3 = net.weights_at[v0], net.weights_at[v1], net.weights_at[v2], net.weights_at[v3]
+        low = before[min(net.reads[v0, 0], net.reads[v1, 0], net.reads[v2, 0], net.reads[v3, 0])]
+        high = before[max(net.reads[v0, 1], net.reads[v1, 1], net.reads[v2, 1], net.reads[v3, 1])]
         for column in range(0, length, WIDTH):
             a0 = a1 = a2 = a3 = zero
-            for k in range(first, last):
+            for k in range(low, high):
                 source = alive[np.uintp(k)]
                 entries = load(forms, source, column)
                 a0 = a0 + repeat(weights, 0, w0 + source) * entries
@@ -124,8 +124,8 @@ def _relax(values: Values, gens: Generators, rounding: float, value: int, gap: i
 @compiled
 def propagate(
     net: Network, values: Values, gens: Generators, result: Floats, lower: Floats, upper: Floats, states: Array
-) -> tuple[int, int]:
-    """Build the forms of all alive values on one box. Returns their count and the number of levels of gaps."""
+) -> int:
+    """Build the forms of all alive values on one box. Returns the number of levels of gaps."""
     inputs, limits, targets = net.ends[0], values.limits, values.targets
     generators, alive, levels = inputs + 1, inputs, inputs - inputs
     for value in range(inputs):
@@ -135,15 +135,15 @@ def propagate(
         values.forms[value, 0] = (lower[value] + upper[value]) / 2
         values.forms[value, value + 1] = (upper[value] - lower[value]) / 2
         limits[ERROR, value] = 2 * net.rounding * max(abs(lower[value]), abs(upper[value])) + TINY
-        values.alive[value] = value
+        values.alive[value], values.alive_before[value + 1] = value, value + 1
     gens.level_ends[0] = generators
-    for layer in range(len(net.reads) - 1):
+    for layer in range(len(net.ends) - 2):
         count = unsure = inputs - inputs  # Not a literal 0, for which numba would compile each callee again.
         for value in range(net.ends[layer], net.ends[layer + 1]):
             targets[count] = value
             count += states[value] != DEAD
-        multiply(net, values, layer, alive, count, generators)
-        for t in range(count if levels else 0):
+        multiply(net, values, layer, count, generators)
+        for t in range(count if 0 < generators - inputs - 1 <= _GAPS_PER_INPUT * inputs else 0):
             value = targets[unsure] = targets[t]
             unsure += (states[value] == UNSTABLE) & (limits[LOWER, value] < 0) & (limits[UPPER, value] > 0)
         _tighten(values, gens, result, levels, unsure)
@@ -158,7 +158,8 @@ def propagate(
                     generators = min(generators + 1, values.forms.shape[1])
             values.alive[alive] = value
             alive += states[value] != DEAD
+            values.alive_before[value + 1] = alive
         if generators > gens.level_ends[levels]:
             levels += 1
             gens.level_ends[levels] = generators
-    return alive, levels
+    return int(levels)

@@ -115,7 +115,9 @@ total = intrinsic(_total)
 larger = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 smaller = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 # if_positive(a, b): b where a > 0, else 0.
-if_positive = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _VECTOR(None)), b, _VECTOR(None)))
+if_positive = _lanewise(
+    lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _VECTOR(None)), b, _VECTOR(None))
+)
 _operator(operator.add, "fadd")
 _operator(operator.sub, "fsub")
 _operator(operator.mul, "fmul")

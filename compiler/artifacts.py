@@ -1,0 +1,94 @@
+"""Writes a compiled spec in each format, checked first, and reads those files back."""
+
+import json
+import re
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from propc.compiler.circuit import Circuit
+from propc.compiler.compiled import CompiledSpec
+from propc.compiler.equivalence import check_margins
+from propc.compiler.fused import CUT_KEY, fuse, network_digest
+from propc.compiler.matrices import dump_npz, matrix_margins, spec_matrices
+from propc.compiler.onnx_head import SPEC_KEY, build_head, head_margins
+from propc.compiler.onnx_io import read_onnx
+from propc.compiler.readback import prove_head
+from propc.compiler.storage import load_spec
+from propc.compiler.system import Models, ModelSources
+from propc.compiler.vnnlib_export import format_query
+from propc.speclang.errors import PropcError
+from propc.speclang.files import StrPath, format_suffix
+from propc.speclang.limits import MAX_QUERY_TERMS
+
+
+def checked_head(spec: CompiledSpec, circuit: Circuit) -> onnx.ModelProto:
+    head, name = build_head(spec, circuit), "the ONNX head"
+    prove_head(head, circuit, name)
+    check_margins(spec, circuit, name, partial(head_margins, head, name))
+    return head
+
+
+def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, version: int | None) -> dict[Path, bytes]:
+    """The files that an export to `path` consists of."""
+    suffix, target = format_suffix(path), Path(path)
+    if suffix not in (".onnx", ".npz", ".vnnlib"):
+        raise PropcError(f"cannot tell the format of {path}", hint="end its name with .onnx, .npz or .vnnlib")
+    if model is not None:
+        models = Models(spec, model)
+        if suffix == ".onnx":
+            return _render_fused(spec, target, models, version)
+    if suffix == ".vnnlib":
+        if (
+            sum(prop.member_count * prop.signature.input_size for prop in spec.properties if prop.family) * 20
+            > MAX_QUERY_TERMS
+        ):
+            raise PropcError("this family is too large for one query", hint="compile fewer members, or to `.npz`")
+        return {target: format_query(list(spec.members()), version, spec.arithmetic).encode()}
+    circuit = Circuit.of(spec)
+    if suffix == ".onnx":
+        return {target: checked_head(spec, circuit).SerializeToString()}
+    arrays = spec_matrices(spec, circuit)
+    check_margins(spec, circuit, "the spec matrix", partial(matrix_margins, arrays))
+    return {target: dump_npz(spec, arrays)}
+
+
+def _render_fused(spec: CompiledSpec, target: Path, models: Models, version: int | None) -> dict[Path, bytes]:
+    fused = fuse(spec, models)
+    _prove(fused.graph, fused.spec, "the fused graph")
+    files = {target: fused.graph.SerializeToString()}
+    stem = target.name[: target.name.lower().rindex(".onnx")]
+    for query in fused.queries:
+        name = re.sub(r"[^\w-]+", "_", query.name.removesuffix("]"))
+        path = target.with_name(f"{stem}.{name}.vnnlib")
+        if path in files:
+            raise PropcError(f"two properties would both write {path}")
+        files[path] = format_query([query], version, "real").encode()
+    return files
+
+
+def load_onnx_spec(path: StrPath) -> CompiledSpec:
+    model = read_onnx(path)
+    for entry in model.metadata_props:
+        if entry.key == SPEC_KEY:
+            spec = load_spec(entry.value, str(path))
+            _prove(model, spec, str(path))
+            return spec
+    hint = "the network goes after `--model`; a spec comes from `propc compile`"
+    raise PropcError(f"{path} is an ONNX graph, but not a compiled spec", hint=hint)
+
+
+def _prove(model: onnx.ModelProto, spec: CompiledSpec, origin: str) -> None:
+    starts = ["x", "y"]
+    for entry in model.metadata_props:
+        if entry.key == CUT_KEY:
+            try:
+                cut = json.loads(entry.value)
+                starts = [str(cut["x"]), str(cut["y"])]
+                is_intact = cut["sha256"] == network_digest(model.graph, starts)
+            except (KeyError, RecursionError, TypeError, ValueError):
+                is_intact = False
+            if not is_intact:
+                raise PropcError(f"the network in {origin} was changed after propc wrote it", hint="compile it again")
+    prove_head(model, Circuit.of(spec), origin, *starts)

@@ -1,0 +1,125 @@
+"""Finds what is probably a mistake in a spec that compiles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from propc.compiler.compiled import CompiledProperty, CompiledSpec
+from propc.compiler.feasibility import can_hold
+from propc.compiler.matrices import region_arrays
+from propc.compiler.passes import Simplifier
+from propc.compiler.regions import to_region
+from propc.speclang.errors import PropcError
+from propc.speclang.formula import TRUE, And, Formula, Not
+from propc.speclang.printer import format_formula
+from propc.speclang.spec import Property, Spec
+
+_EFFORT = 1_000_000  # For all the requirements of a property together.
+_MEMBERS_IN_FULL = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    severity: Literal["error", "warning"]
+    diagnostic: PropcError
+
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.diagnostic}"
+
+
+def emptiness(prop: CompiledProperty) -> PropcError | None:
+    """The error for a plain property whose region is proved empty."""
+    region = prop.cases[0].region
+    if region.boxes and (region.condition is TRUE or can_hold(region.condition, region.boxes) is not False):
+        return None
+    hint = "no input meets both the declared ranges and the assumptions, so any model would pass"
+    return PropcError(f"the region of `{prop.name}` is empty", prop.span, hint)
+
+
+def unboundedness(prop: CompiledProperty) -> PropcError | None:
+    for box in prop.cases[0].region.boxes:
+        for side, end in (("lower", box.lower), ("upper", box.upper)):
+            for variable in np.flatnonzero(np.isinf(end.nearest))[:1].tolist():
+                message = f"in `{prop.name}`, `{prop.signature.name(variable)}` has no {side} bound"
+                return PropcError(message, prop.span, "give it a range where it is declared, or assume one")
+    return None
+
+
+def lint(spec: CompiledSpec, source: Spec | None) -> Iterator[Finding]:
+    """`source` is what `spec` was compiled from, if that is at hand."""
+    for prop in spec.properties:
+        reported = set()
+        for member in _members_to_examine(spec, prop):
+            for kind, finding in _examine(prop.member(member)):
+                if kind not in reported:
+                    yield finding
+                reported.add(kind)
+    if source:
+        selected = {prop.name for prop in spec.properties}
+        for written in source.properties:
+            if written.name in selected:
+                yield from _cut_assumptions(written)
+        for name, span in source.unused.items():
+            yield Finding("warning", PropcError(f"`{name}` is never used", span))
+
+
+def _members_to_examine(spec: CompiledSpec, prop: CompiledProperty) -> list[int]:
+    """The first of each case, and those whose box may be empty."""
+    if prop.family is None:
+        return [0]
+    arrays = region_arrays(spec.select([prop.name]))
+    lower, upper = arrays["lower"], arrays["upper"]
+    with np.errstate(invalid="ignore"):
+        room = np.nan_to_num(upper - lower - 1e-9 * (np.abs(lower) + np.abs(upper))).min(axis=1)
+    thinnest = [place for place in np.argsort(room)[:_MEMBERS_IN_FULL].tolist() if room[place] <= 0]
+    firsts = np.unique(prop.family.variant_of, return_index=True)[1][:_MEMBERS_IN_FULL]
+    return sorted({*firsts.tolist(), *arrays["box_member"][thinnest].tolist()})
+
+
+def _examine(prop: CompiledProperty) -> Iterator[tuple[object, Finding]]:
+    if error := emptiness(prop):
+        yield "empty", Finding("error", error)
+        return
+    if error := unboundedness(prop):
+        yield "unbounded", Finding("error", error)
+    (case,), simplify = prop.cases, Simplifier()
+    formulas = [requirement.formula for requirement in case.requirements]
+
+    def is_impossible(*terms: Formula, share: int) -> bool:
+        return can_hold(simplify(And((case.region.condition, *terms))), case.region.boxes, _EFFORT // share) is False
+
+    for requirement in case.requirements:
+        if is_impossible(Not(requirement.formula), share=2 * len(formulas)):
+            text = format_formula(requirement.formula, prop.signature)
+            message = f"in `{prop.name}`, `{text}` holds whatever the model does"
+            yield requirement.span, Finding("warning", PropcError(message, requirement.span or prop.span))
+    if is_impossible(*formulas, share=4):
+        needed = list(case.requirements)
+        for requirement in case.requirements:
+            others = [other for other in needed if other is not requirement]
+            if is_impossible(*(other.formula for other in others), share=2 * len(formulas)):
+                needed = others
+        texts = " and ".join(f"`{format_formula(r.formula, prop.signature)}`" for r in needed[:5])
+        problem = "contradict each other" if needed[1:] else "can never hold"
+        message = f"in `{prop.name}`, {texts}{' and others' if needed[5:] else ''} {problem}"
+        yield (
+            "contradiction",
+            Finding("error", PropcError(message, needed[-1].span or prop.span, "no model can pass")),
+        )
+
+
+def _cut_assumptions(prop: Property) -> Iterator[Finding]:
+    if prop.family or prop.ranges is TRUE:
+        return
+    assumed, declared = (to_region(f, prop.signature, Simplifier()) for f in (prop.variants[0].assumption, prop.ranges))
+    for box, limits in ((box, limits) for box in assumed.boxes for limits in declared.boxes):
+        for ends, limit, outside in ((box.lower, limits.lower, -1), (box.upper, limits.upper, 1)):
+            for variable in np.flatnonzero((ends.compare(limit) == outside) & np.isfinite(ends.nearest))[:1].tolist():
+                name, values = (prop.signature.name(variable), (ends.nearest[variable], limit.nearest[variable]))
+                message = (
+                    f"`{prop.name}` assumes `{name}` out to {values[0]:.12g}, but its range ends at {values[1]:.12g}"
+                )
+                yield Finding("warning", PropcError(message, prop.span, "nothing is checked outside a declared range"))
+                return

@@ -1,0 +1,156 @@
+"""The runs of a property as one network, from all their inputs to all their outputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from propc.compiler import net
+from propc.compiler.compiled import CompiledSpec
+from propc.compiler.layers import Layers, fold_layers
+from propc.compiler.model import Model
+from propc.compiler.onnx_io import read_onnx
+from propc.speclang.errors import PropcError, did_you_mean
+from propc.speclang.files import StrPath
+from propc.speclang.numbers import Array, Floats, Ints
+from propc.speclang.spec import Signature
+
+ModelSource = StrPath | onnx.ModelProto
+ModelSources = ModelSource | Mapping[str, ModelSource]
+
+
+class Models:
+    """The files or graphs that a user gave, matched with the models that a spec names."""
+
+    def __init__(self, spec: CompiledSpec, given: ModelSources) -> None:
+        sources = dict(given) if isinstance(given, Mapping) else {"": given}
+        needed = list(dict.fromkeys(run.model for prop in spec.properties for run in prop.signature.runs))
+        if len(needed) == len(sources) == 1 and ("" in sources or len(spec.models) == 1):
+            sources = dict(zip(needed, sources.values(), strict=True))
+        usage = "give " + " and ".join(f"`{name}=FILE`" if name else "one `FILE`" for name in needed)
+        for name in sources.keys() - spec.models:
+            problem = f"the spec runs no model `{name}`" if name else "the spec runs several models"
+            raise PropcError(problem, hint=did_you_mean(name, spec.models) or usage)
+        for name in (name for name in needed if name not in sources):
+            raise PropcError(f"no file is given for the model `{name}`" if name else "no model is given", hint=usage)
+        self._protos = {name: _read(sources[name]) for name in needed}
+        self._models: dict[tuple[str, tuple[str, ...]], Model] = {}
+        self._systems: dict[tuple[int, bytes | None], System] = {}
+        for prop in spec.properties:
+            self.system(prop.signature)
+
+    def system(self, signature: Signature, shared: Ints | None = None) -> System:
+        key = (id(signature), None if shared is None else shared.tobytes())  # The system keeps `signature` alive.
+        if key not in self._systems:
+            models = []
+            for number, run in enumerate(signature.runs):
+                hidden = tuple(t.hidden for t in signature.outputs if t.run == number and t.hidden)
+                if (run.model, hidden) not in self._models:
+                    self._models[run.model, hidden] = Model(*self._protos[run.model], hidden)
+                models.append(self._models[run.model, hidden])
+            self._systems[key] = System(signature, models, shared)
+        return self._systems[key]
+
+
+def _read(source: ModelSource) -> tuple[onnx.ModelProto, str]:
+    if isinstance(source, onnx.ModelProto):
+        return source, "the model"
+    if not isinstance(source, str | os.PathLike):
+        hint = "export a torch module with `torch.onnx.export` first"
+        raise PropcError(f"a model is an ONNX file or an `onnx.ModelProto`, not a {type(source).__name__}", hint=hint)
+    return read_onnx(source), str(source)
+
+
+class System:
+    """With `shared`, input i is read from input `shared[i]`."""
+
+    def __init__(self, signature: Signature, models: Sequence[Model], shared: Ints | None) -> None:
+        self.signature, self.models = signature, models
+        self.dtype = np.float32 if any(model.dtype == np.float32 for model in models) else np.float64
+        self.orders = [_output_order(signature.of_run(run), model) for run, model in enumerate(models)]
+        inputs = np.arange(signature.input_size) if shared is None else shared
+        self.feeds = np.split(inputs, np.cumsum([sum(model.input_sizes) for model in models[:-1]], dtype=np.int64))
+
+    def run(self, point: Array) -> Floats:
+        """The outputs of the user's own models, in ONNX Runtime."""
+        runs = zip(self.models, self.feeds, self.orders, strict=True)
+        return np.concatenate([model.run(point[feed])[order] for model, feed, order in runs])
+
+    @cached_property
+    def net(self) -> net.Net:
+        if (
+            all(np.array_equal(picks, np.arange(len(picks))) for picks in self.feeds + self.orders)
+            and not self.models[1:]
+        ):
+            return self.models[0].net
+        nodes: list[net.Node] = [net.Input(self.signature.input_size)]
+        weights: dict[str, Floats] = {}
+        outputs = []
+        for run, (model, feed, order) in enumerate(zip(self.models, self.feeds, self.orders, strict=True)):
+            start, prefix = len(nodes), f"{self.signature.runs[run].name}."
+            nodes += [net.Index(len(feed), (0,), feed), *(net.shifted(n, start, prefix) for n in model.net.nodes[1:])]
+            nodes.append(net.Index(len(order), (len(nodes) - 1,), order))
+            weights |= {prefix + name: weight for name, weight in model.net.weights.items()}
+            outputs.append(len(nodes) - 1)
+        size = self.signature.output_size
+        return net.Net((*nodes, net.Index(size, tuple(outputs), np.arange(size))), weights)
+
+    @cached_property
+    def layers(self) -> Layers:
+        with np.errstate(all="ignore"):
+            layers = fold_layers(self.net)
+        scales = np.array([[0.1], [1.0], [1.0], [10.0]])
+        self.check_import(layers, np.random.default_rng(0).normal(size=(len(scales), layers.input_size)) * scales)
+        return layers
+
+    def check_import(self, layers: Layers, points: Floats) -> None:
+        """Raise unless `layers` match ONNX Runtime at each row of `points`, up to rounding."""
+        origin = " and ".join(dict.fromkeys(model.origin for model in self.models))
+        with np.errstate(all="ignore"):
+            points = points.astype(self.dtype).astype(np.float64)
+            original = np.array([self.run(point) for point in points]).T
+            imported, values = layers.forward(points.T)
+            if imported.shape != original.shape:
+                raise PropcError(f"the import of {origin} has other outputs than ONNX Runtime gives")
+            wrong = (np.abs(imported - original) > _float32_error(layers, values)) & np.isfinite(original)
+        if wrong.any():
+            gap = np.abs(imported - original)[wrong].max()
+            raise PropcError(f"the import of {origin} differs from ONNX Runtime by {gap:.3g}, so it is not used")
+
+
+def _output_order(signature: Signature, model: Model) -> Ints:
+    """Where each declared output lies among the model's. Raises unless the declarations fit the model."""
+    hidden = [tensor for tensor in signature.outputs if tensor.hidden]
+    visible = model.output_sizes[: len(model.output_sizes) - len(hidden)]
+    sides = [
+        ("input", [tensor.size for tensor in signature.inputs], model.input_sizes),
+        ("output", [tensor.size for tensor in signature.outputs if not tensor.hidden], visible),
+        *(
+            (f"`{t.hidden}`", [t.size], [size])
+            for t, size in zip(hidden, model.output_sizes[len(visible) :], strict=True)
+        ),
+    ]
+    for side, declared, actual in sides:
+        if sum(declared) != sum(actual) or (len(declared) == len(actual) and declared != actual):
+            sizes = [" + ".join(map(str, sizes)) for sizes in (declared, actual)]
+            hint = "declare every input and output, in the model's order; a symbolic size counts as 1"
+            raise PropcError(
+                f"the spec declares {sizes[0]} {side} value(s), but {model.origin} has {sizes[1]}", hint=hint
+            )
+    is_hidden = np.repeat([bool(t.hidden) for t in signature.outputs], [t.size for t in signature.outputs])
+    return np.argsort(np.argsort(is_hidden, kind="stable"))
+
+
+def _float32_error(layers: Layers, values: Floats) -> Floats:
+    """A generous estimate of float32's error in each output. Independent errors add in quadrature."""
+    variances, end = np.zeros_like(values), layers.input_size
+    for layer in layers.layers:
+        size = layer.weight_sizes @ np.abs(values[layer.columns]) + layer.bias_sizes[:, None]
+        variance = layer.weight**2 @ variances[layer.columns] + (size * 2.0**-23) ** 2
+        if end < len(values):
+            variances[end : (end := end + len(layer.bias))] = variance
+    return np.asarray(64 * np.sqrt(variance) + 1e-30)

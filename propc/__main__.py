@@ -1,0 +1,3 @@
+from propc.cli import main
+
+main()

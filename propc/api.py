@@ -1,0 +1,186 @@
+"""Loading, exporting and certifying specs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from propc.compiler.circuit import Circuit
+from propc.compiler.compiled import CompiledSpec, compile_spec
+from propc.compiler.equivalence import check_margins
+from propc.compiler.lint import Finding, lint
+from propc.compiler.matrices import load_npz, spec_matrices
+from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
+from propc.speclang.errors import PropcError
+from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source, write_atomically
+from propc.speclang.numbers import Array
+from propc.speclang.printer import format_formula
+from propc.speclang.prop import parse_prop
+from propc.speclang.spec import ARITHMETICS, Arithmetic, Spec
+from propc.speclang.vnnlib import OutputSemantics, parse_vnnlib
+
+if TYPE_CHECKING:
+    from propc.compiler.system import ModelSources
+    from propc.compiler.torch_head import MarginHead
+    from propc.report import Report
+    from propc.runtime.search.decide import Options
+
+
+class Specification:
+    """A compiled spec, as `propc.load` returns it."""
+
+    def __init__(self, compiled: CompiledSpec, path: StrPath, source: Spec | None) -> None:
+        self.compiled, self._path, self.source = compiled, path, source
+
+    def __repr__(self) -> str:
+        return f"<propc spec {self._path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"
+
+    @property
+    def properties(self) -> list[str]:
+        return [prop.name for prop in self.compiled.properties]
+
+    def requirements(self, member: int = 0) -> list[tuple[str, str]]:
+        """The property and the text of each margin, in order. A family's are those of `member`."""
+        names = []
+        for prop in self.compiled.properties:
+            texts = [format_formula(r.formula, prop.signature) for r in prop.member(member).cases[0].requirements]
+            names += [(prop.name, texts[min(place, len(texts) - 1)]) for place in range(prop.width)]
+        return names
+
+    @cached_property
+    def _circuit(self) -> Circuit:
+        return Circuit.of(self.compiled)
+
+    def matrices(self) -> dict[str, Array]:
+        """The arrays of an `.npz` export."""
+        return spec_matrices(self.compiled, self._circuit)
+
+    def head(self) -> MarginHead:
+        """A `torch.nn.Module` from the model's outputs to margins, compared with the spec's own evaluation."""
+        from propc.compiler.torch_head import MarginHead
+
+        head = MarginHead(self._circuit)
+        check_margins(self.compiled, self._circuit, "the torch head", head.margins)
+        return head
+
+    def save(
+        self,
+        path: StrPath,
+        model: ModelSources | None = None,
+        *,
+        vnnlib_version: int | None = None,
+        check_torch: bool = True,
+    ) -> list[str]:
+        """Write `.onnx`, `.npz` or `.vnnlib`, and return the files written. `model` is fused into an `.onnx`."""
+        from propc.compiler.artifacts import render
+
+        if vnnlib_version not in (None, 1, 2):
+            raise PropcError(f"the VNN-LIB version must be 1 or 2, not {vnnlib_version!r}")
+        if format_suffix(path) == ".vnnlib" and self.source:
+            vnnlib_version = vnnlib_version or self.source.vnnlib_version
+        files = render(self.compiled, path, model, vnnlib_version)
+        if check_torch and format_suffix(path) != ".vnnlib":
+            self.head()
+        models = model.values() if isinstance(model, Mapping) else [model]
+        write_atomically(files, [self._path, *(name for name in models if isinstance(name, str | os.PathLike))])
+        return list(map(str, files))
+
+    def lint(self, model: ModelSources | None = None) -> list[Finding]:
+        findings = list(lint(self.compiled, self.source))
+        if model is not None:
+            from propc.compiler.system import Models
+
+            try:
+                Models(self.compiled, model)
+            except PropcError as error:
+                findings.append(Finding("error", error))
+        return findings
+
+    def bounds(self, model: ModelSources, method: str = "CROWN") -> dict[str, Array]:
+        """For each property, floating-point lower bounds on its margins, without splitting. They prove nothing."""
+        from propc.compiler.system import Models
+        from propc.runtime.bounds.margins import lower_margins
+        from propc.runtime.bounds.propagation import method_named
+
+        models, chosen = Models(self.compiled, model), method_named(method)
+        return {prop.name: lower_margins(prop, models, chosen) for prop in self.compiled.members()}
+
+
+def load(
+    path: StrPath,
+    *,
+    defines: Mapping[str, Any] | None = None,
+    data: Mapping[str, Any] | None = None,
+    properties: str | Iterable[str] = (),
+    output_semantics: OutputSemantics = "unsafe",
+    arithmetic: Arithmetic | None = None,
+) -> Specification:
+    """Compile a `.prop` or `.vnnlib` file, or open an `.onnx` or `.npz` that propc wrote."""
+    suffix, source = format_suffix(path), None
+    if suffix != ".prop" and (defines or data):
+        raise PropcError(f"{path} is not a `.prop` file, so it has no parameters or data to set")
+    if suffix != ".vnnlib" and output_semantics != "unsafe":
+        raise PropcError(f"{path} is not a VNN-LIB file, so output semantics do not apply")
+    if arithmetic not in (None, *ARITHMETICS):
+        raise PropcError(f"there is no arithmetic `{arithmetic}`", hint=f"choose from {', '.join(ARITHMETICS)}")
+    if suffix == ".onnx":
+        from propc.compiler.artifacts import load_onnx_spec
+
+        compiled = load_onnx_spec(path)
+    elif suffix == ".npz":
+        compiled = load_npz(read_bytes(path), str(path))
+    elif suffix in (".prop", ".vnnlib"):
+        texts = {name: str(v.tolist() if isinstance(v, np.ndarray) else v) for name, v in (defines or {}).items()}
+        text = read_source(path)
+        source = parse_prop(text, texts, data) if suffix == ".prop" else parse_vnnlib(text, output_semantics)
+        compiled = compile_spec(source)
+    else:
+        raise PropcError(f"cannot tell the format of {path}", hint="a spec ends in .prop, .vnnlib, .onnx or .npz")
+    if arithmetic:
+        compiled = replace(compiled, arithmetic=arithmetic, replay=None if arithmetic == "real" else compiled.replay)
+    return Specification(compiled.select([properties] if isinstance(properties, str) else properties), path, source)
+
+
+def certify(
+    spec: Specification | StrPath,
+    model: ModelSources,
+    *,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    attack: bool = True,
+    progress: bool = False,
+) -> Report:
+    """Prove each requirement or find a counterexample. `model` is ONNX: a file, a graph, or those by name."""
+    from propc.runtime.search.decide import Options
+
+    opener = (lambda: spec) if isinstance(spec, Specification) else partial(load, spec)
+    return run_search(opener, model, Deadline(timeout), Options(attack), progress)
+
+
+def run_search(
+    open_spec: Callable[[], Specification],
+    model: ModelSources,
+    deadline: Deadline,
+    options: Options,
+    show_progress: bool,
+) -> Report:
+    """Reading the spec and the model counts against the deadline too."""
+    from propc.compiler.system import Models
+    from propc.progress import search_bar
+    from propc.report import Report
+    from propc.runtime.search.decide import Progress, decide
+
+    entries: list[Progress] = []
+    opened: list[Specification] = []
+
+    def job() -> None:
+        opened.append(open_spec())
+        decide(opened[0].compiled, Models(opened[0].compiled, model), entries, deadline, options)
+
+    with search_bar(entries, show_progress) as tick:
+        deadline.run(job, tick)
+    return Report.of(entries, deadline.elapsed, opened[0].source if opened else None)

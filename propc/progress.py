@@ -1,0 +1,35 @@
+"""Progress bars on stderr, which appear only once work takes a while."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from propc.runtime.search.decide import Progress
+
+_DELAY_SECONDS, _LOG_INTERVAL_SECONDS = 1.0, 5.0
+
+
+def bar(total: float, **options: Any) -> tqdm[Any]:
+    interval = 0.1 if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
+    return tqdm(total=total, delay=_DELAY_SECONDS, mininterval=interval, miniters=0, leave=False, **options)
+
+
+@contextmanager
+def search_bar(entries: list[Progress], is_shown: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function that brings the bar up to date with `entries`."""
+    if not is_shown:
+        yield lambda: None
+        return
+    with bar(1.0, bar_format="{percentage:5.1f}% of the region |{bar}| {elapsed}{postfix}") as shown:
+
+        def tick() -> None:
+            boxes = sum(entry.boxes for entry in entries)
+            shown.set_postfix_str(f"{boxes:,} boxes" if boxes else "preparing", refresh=False)
+            shown.update(min(1.0, sum(entry.share_done for entry in entries) / max(1, len(entries))) - shown.n)
+
+        yield tick

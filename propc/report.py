@@ -1,0 +1,262 @@
+"""What `certify` found, as objects and as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import ROUND_FLOOR, Context, Decimal
+from fractions import Fraction
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from propc.compiler.compiled import CompiledProperty
+from propc.runtime.search.decide import Outcome, Progress, Verdict
+from propc.runtime.search.witness import Witness
+from propc.speclang.evaluation import holds
+from propc.speclang.numbers import Floats
+from propc.speclang.printer import format_formula
+from propc.speclang.spec import Signature, Spec, Tensor, scalings
+
+_WORST_FIRST: tuple[Outcome, ...] = ("violated", "timeout", "unknown", "certified")
+_MOST_LISTED = 24  # Properties, requirements or values. Past this, the text gives counts and the first few.
+_REAL_ONLY = "Proofs are real-only: they cover exact arithmetic on the model's weights, not its rounding."
+
+
+def _worst(outcomes: Iterable[Outcome]) -> Outcome:
+    return min(outcomes, key=_WORST_FIRST.index, default="timeout")
+
+
+def _plain(text: str) -> str:
+    """A spec's own words cannot drive the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    _witness: Witness = field(repr=False)
+    _property: CompiledProperty = field(repr=False)
+    _requirement: int = field(repr=False)
+
+    @property
+    def model_input(self) -> Floats:
+        """The flat values that the model was fed."""
+        return self._witness.model_input
+
+    @property
+    def model_output(self) -> Floats:
+        return self._witness.model_output
+
+    @property
+    def inputs(self) -> dict[str, float | Floats]:
+        """By the spec's names, in its units."""
+        return dict(_by_name(self.signature, self.signature.inputs, self._witness.x))
+
+    @property
+    def outputs(self) -> dict[str, float | Floats]:
+        return dict(_by_name(self.signature, self.signature.outputs, self._witness.y))
+
+    @property
+    def signature(self) -> Signature:
+        return self._property.signature
+
+    def _short_inputs(self) -> Sequence[Fraction]:
+        """The fewest digits that still give the model the same input, and are still a counterexample."""
+        witness, case = self._witness, self._property.cases[0]
+        scaling, fed = scalings(self.signature.inputs), witness.model_input
+        if len(fed) > _MOST_LISTED or (fed != fed.astype(np.float32)).any():
+            return witness.x
+        short = list(witness.x)
+        for axis, (mean, std) in enumerate(scaling):
+            twins = np.flatnonzero(case.region.shared == axis) if case.region.shared is not None else [axis]
+            for digits in range(1, 17):
+                value = Fraction(f"{float(witness.x[axis]):.{digits}g}")
+                trial = [value if place in twins else other for place, other in enumerate(short)]
+                is_same = np.float32(float((value - mean) / std)) == fed[axis] and case.region.contains(
+                    trial, witness.box
+                )
+                if is_same and not holds(case.requirements[self._requirement].formula, trial, witness.y):
+                    short = trial
+                    break
+        return short
+
+    def __str__(self) -> str:
+        inputs = _value_lines(self.signature, self.signature.inputs, self._short_inputs(), "")
+        return "\n".join([*inputs, *_value_lines(self.signature, self.signature.outputs, self._witness.y, ".9g")])
+
+
+def _by_name(
+    signature: Signature, tensors: Sequence[Tensor], values: Sequence[Fraction]
+) -> Iterator[tuple[str, float | Floats]]:
+    start = 0
+    for tensor in tensors:
+        array = np.array(values[start : (start := start + tensor.size)], np.float64).reshape(tensor.shape)
+        yield signature.qualifier(tensor) + tensor.name, array if tensor.shape else float(array)
+
+
+def _value_lines(
+    signature: Signature, tensors: Sequence[Tensor], values: Sequence[Fraction], style: str
+) -> Iterator[str]:
+    for tensor, (name, array) in zip(tensors, _by_name(signature, tensors, values), strict=True):
+        unit, flat = f" {tensor.unit}" if tensor.unit else "", np.ravel(array)
+        numbers = [format(value, style).removesuffix(".0") for value in flat[:_MOST_LISTED].tolist()]
+        if tensor.size > _MOST_LISTED:
+            yield _plain(f"{name} = [{', '.join(numbers[:4])}, ...]{unit} ({tensor.size} values)")
+        else:
+            qualifier = signature.qualifier(tensor)
+            yield from (_plain(f"{qualifier}{tensor.element_name(k)} = {text}{unit}") for k, text in enumerate(numbers))
+
+
+@dataclass(frozen=True)
+class RequirementReport:
+    _owner: PropertyReport = field(repr=False)
+    _place: int = field(repr=False)
+    _verdict: Verdict
+
+    @property
+    def outcome(self) -> Outcome:
+        return self._verdict.outcome
+
+    @property
+    def text(self) -> str:
+        prop = self._owner.compiled
+        return format_formula(prop.cases[0].requirements[self._place].formula, prop.signature)
+
+    @property
+    def margin(self) -> float | None:
+        """If certified, a proved lower bound on the margin. If violated, the counterexample's margin."""
+        return self._verdict.seen_margin if self.outcome == "violated" else self._verdict.proved_margin
+
+    @property
+    def lowest_seen(self) -> float | None:
+        """The lowest margin at any point that was replayed."""
+        return self._verdict.seen_margin
+
+    @property
+    def reason(self) -> str:
+        """Why the outcome is unknown."""
+        return self._verdict.reason
+
+    @property
+    def counterexample(self) -> Counterexample | None:
+        witness = self._verdict.witness
+        return Counterexample(witness, self._owner.compiled, self._place) if witness else None
+
+    def _summary(self) -> str:
+        if self.margin is None:
+            return ""
+        if self.outcome == "violated":
+            return f"margin {self.margin:.4g}"
+        floor = Context(3, ROUND_FLOOR).plus(Decimal(self.margin))
+        return f"margin >= {float(floor):g}" + (
+            "" if self.lowest_seen is None else f", lowest seen {self.lowest_seen:.3g}"
+        )
+
+
+@dataclass(frozen=True)
+class PropertyReport:
+    """On one property, or one member of a family."""
+
+    _entry: Progress = field(repr=False)
+    _verdicts: tuple[Verdict, ...] = field(repr=False)
+    name: str
+
+    @cached_property
+    def compiled(self) -> CompiledProperty:
+        return self._entry.property.member(self._entry.member)
+
+    @property
+    def outcome(self) -> Outcome:
+        return _worst(verdict.outcome for verdict in self._verdicts)
+
+    @property
+    def requirements(self) -> list[RequirementReport]:
+        return [RequirementReport(self, place, verdict) for place, verdict in enumerate(self._verdicts)]
+
+    @property
+    def boxes(self) -> int:
+        """How many boxes the search bounded."""
+        return self._entry.boxes
+
+    @property
+    def is_empty(self) -> bool:
+        return self._entry.is_empty
+
+    def __str__(self) -> str:
+        description, requirements = self._entry.property.description, self.requirements
+        lines = [_plain(f"{self.name}: {self.outcome}" + (f'  "{description}"' if description else ""))]
+        listed = _first_few(requirements)
+        width = min(60, max(len(requirement.text) for requirement in listed))
+        lines += [_plain(f"  {r.outcome:<9}  {r.text:<{width}}  {r._summary()}").rstrip() for r in listed]
+        if len(listed) < len(requirements):
+            lines.append(f"  ... {len(requirements)} requirements in all: {_counts(requirements)}")
+        lines += [f"  Unknown, because {reason}." for reason in dict.fromkeys(r.reason for r in listed if r.reason)]
+        if any(requirement.outcome == "timeout" for requirement in requirements):
+            lines.append(f"  Time ran out with about {min(self._entry.share_done, 0.999):.1%} of the region settled.")
+        for requirement in [r for r in listed if r.counterexample][:3]:
+            span = self.compiled.cases[0].requirements[requirement._place].span
+            lines += ["", _plain(f"  Counterexample to {requirement.text}" + (f"  ({span})" if span else ""))]
+            lines += [f"    {line}" for line in str(requirement.counterexample).splitlines()]
+        return "\n".join(lines)
+
+
+def _first_few(items: Sequence[Item], most: int = _MOST_LISTED) -> Sequence[Item]:
+    if len(items) <= most:
+        return items
+    return sorted(items, key=lambda item: _WORST_FIRST.index(item.outcome))[: most // 4]
+
+
+def _counts(items: Sequence[RequirementReport | PropertyReport]) -> str:
+    counts = Counter(item.outcome for item in items)
+    return ", ".join(f"{counts[outcome]} {outcome}" for outcome in _WORST_FIRST if counts[outcome])
+
+
+Item = TypeVar("Item", RequirementReport, PropertyReport)
+
+
+@dataclass(frozen=True)
+class Report:
+    properties: tuple[PropertyReport, ...]  # Empty if time ran out before the spec and the model were read.
+    seconds: float
+    source: Spec | None = field(repr=False)
+
+    @staticmethod
+    def of(entries: Sequence[Progress], seconds: float, source: Spec | None) -> Report:
+        reports = (PropertyReport(e, tuple(e.verdicts), e.property.member_name(e.member)) for e in entries)
+        return Report(tuple(reports), seconds, source)
+
+    @property
+    def outcome(self) -> Outcome:
+        return _worst(prop.outcome for prop in self.properties)
+
+    @property
+    def certified(self) -> bool:
+        """Whether every requirement is proved on its whole region."""
+        return self.outcome == "certified"
+
+    @property
+    def requirements(self) -> list[RequirementReport]:
+        return [requirement for prop in self.properties for requirement in prop.requirements]
+
+    @property
+    def counterexample(self) -> Counterexample | None:
+        """The first one."""
+        return next((r.counterexample for r in self.requirements if r.outcome == "violated"), None)
+
+    def __bool__(self) -> bool:
+        return self.certified
+
+    def __str__(self) -> str:
+        listed, requirements = _first_few(self.properties), self.requirements
+        blocks = list(map(str, listed))
+        if len(listed) < len(self.properties):
+            blocks.append(f"... {len(self.properties)} properties in all: {_counts(self.properties)}")
+        counts = (
+            f"{_counts(requirements)} of {len(requirements)} requirement(s)" if requirements else "nothing was decided"
+        )
+        summary = f"{self.outcome}: {counts}, in {self.seconds:.2f} s."
+        if any(requirement.outcome == "certified" for requirement in requirements):
+            summary = f"{_REAL_ONLY}\n{summary}"
+        return "\n\n".join([*blocks, summary])

@@ -1,0 +1,89 @@
+"""Arrays that `--data` binds: NumPy files, CSV files, or arrays in memory."""
+
+import csv
+import io
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from propc.speclang.errors import LimitError, PropcError
+from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source
+from propc.speclang.limits import MAX_MATRIX_ENTRIES, MAX_TENSOR_AXES
+from propc.speclang.numbers import Array
+from propc.speclang.tensors import Quantity
+
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,100}\.?[0-9]{0,400}|\.[0-9]{1,400})(?:[eE][-+]?0*[0-9]{1,2})?")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+
+
+def load_data(name: str, source: Any) -> Quantity:
+    origin = f"the data `{name}`"
+    if isinstance(source, str | os.PathLike):
+        origin = str(source)
+        readers = {".npy": _read_npy, ".csv": _read_csv}
+        if format_suffix(source) not in readers:
+            raise PropcError(f"{origin}: data must be a `.npy` or a `.csv` file")
+        source = readers[format_suffix(source)](source)
+    else:
+        try:
+            source = _numeric(np.array(source), origin)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise PropcError(f"{origin} is not an array of numbers: {error}") from error
+    if not source.size:
+        raise PropcError(f"{origin} is empty")
+    if source.size > MAX_MATRIX_ENTRIES or source.ndim > MAX_TENSOR_AXES:
+        raise LimitError(f"{origin} is past the limit of {MAX_MATRIX_ENTRIES:,} numbers in {MAX_TENSOR_AXES} axes")
+    return Quantity(source, is_index=source.dtype.kind in "iu", holds="numbers")
+
+
+def _numeric(array: Array, origin: str) -> Array:
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise PropcError(f"{origin} holds {array.dtype}, not integers or floats")
+    if array.dtype.kind == "f" and not (finite := np.abs(array) < np.float64(1e300)).all():
+        raise PropcError(f"{origin} holds {array[~finite][0]} at index {np.argwhere(~finite)[0].tolist()}")
+    return array.astype(np.uint8 if array.dtype.kind == "b" else array.dtype.newbyteorder("="), copy=False)
+
+
+def _read_npy(path: StrPath) -> Array:
+    try:
+        return _numeric(np.lib.format.read_array(io.BytesIO(read_bytes(path)), allow_pickle=False), str(path))
+    except (ValueError, EOFError, MemoryError, OverflowError, SyntaxError) as error:
+        raise PropcError(f"{path} is not a NumPy file of numbers: {error}") from error
+
+
+def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
+    """The line number and the trimmed cells of each row that is not blank, without empty cells at its end."""
+    reader = csv.reader(io.StringIO(read_source(path).text), skipinitialspace=True, strict=True)
+    rows = []
+    known: dict[str, str] = {}  # Data repeats its values, so one text serves them all.
+    try:
+        for row in reader:
+            cells = [known.get(cell) or known.setdefault(cell, cell.strip()) for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                rows.append((reader.line_num, cells))
+    except csv.Error as error:
+        raise PropcError(f"{path}:{reader.line_num}: {error}") from error
+    return rows
+
+
+def _read_csv(path: StrPath) -> Array:
+    """Rows by columns, or a vector if there is one column. Decimals keep their exact value."""
+    rows = csv_rows(path)
+    texts: set[str] = set()
+    for line, cells in rows:
+        for cell in [] if texts.issuperset(cells) else cells:
+            if cell not in texts and not _NUMBER.fullmatch(cell):
+                place = f"{path}:{line}: column {cells.index(cell) + 1}"
+                hint = "write numbers such as -0.25 or 1e-3, with commas between them and no header"
+                raise PropcError(f"{place} holds {cell[:40]!r}, which is not a number", hint=hint)
+            texts.add(cell)
+        if len(cells) != len(rows[0][1]):
+            raise PropcError(f"{path}:{line}: this row has {len(cells)} numbers, and the first has {len(rows[0][1])}")
+    array = np.array([cells for _, cells in rows], object)
+    if all(map(_INTEGER.fullmatch, texts)):
+        array = array.astype(np.int64)
+    return array[:, 0] if array.shape[1:] == (1,) else array

@@ -1,0 +1,80 @@
+"""A family of properties: one formula with blanks, and a row of data for each member to fill them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from propc.speclang.affine import FIRST_DATUM, Affine
+from propc.speclang.numbers import Array, Floats, Ints, Rationals
+
+
+class DataNeeded(Exception):
+    """An expression needs the value of these data variables, so the members must be told apart by them."""
+
+    def __init__(self, variables: set[int]) -> None:
+        self.variables = variables
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Members by columns, in blocks side by side. A block holds ints, floats or decimal texts, all exact."""
+
+    blocks: tuple[Array, ...]
+
+    @cached_property
+    def columns(self) -> list[Array]:
+        return [column for block in self.blocks for column in block.T]
+
+    @cached_property
+    def nearest_columns(self) -> list[Array]:
+        blocks = (
+            Rationals.from_text(block.ravel().tolist()).nearest.reshape(block.shape) if block.dtype == object else block
+            for block in self.blocks
+        )
+        return [column for block in blocks for column in np.ascontiguousarray(block.T)]
+
+    def datum(self, variable: int, member: int) -> Affine | None:
+        if variable < FIRST_DATUM:
+            return None
+        return Affine((), Fraction(self.columns[variable - FIRST_DATUM].item(member)))
+
+    def fill(self, form: Affine, member: int) -> Affine:
+        return form.substituted(lambda variable: self.datum(variable, member)) if form.reads_data else form
+
+    def groups(self, variables: Iterable[int], members: Ints) -> list[Ints]:
+        """`members`, grouped by their values of the data `variables`."""
+        columns = [self.columns[variable - FIRST_DATUM][members].tolist() for variable in variables]
+        groups = defaultdict(list)
+        for member, *values in zip(members.tolist(), *columns, strict=True):
+            groups[tuple(values)].append(member)
+        return list(map(np.array, groups.values()))
+
+    def estimate(self, form: Affine) -> tuple[Floats, Floats]:
+        """Each member's value of a form that reads only data, and a bound on its error."""
+        value = np.full(len(self.blocks[0]), float(form.constant))
+        size = np.abs(value)
+        for variable, coefficient in form.terms:
+            term = self.nearest_columns[variable - FIRST_DATUM] * np.float64(coefficient)
+            value, size = value + term, size + np.abs(term)
+        return value, size * ((len(form.terms) + 4) * 2.0**-52) + 1e-290
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Family:
+    """The first block of `table` is what the `for` runs over."""
+
+    table: Table
+    variant_of: Ints
+
+    def __len__(self) -> int:
+        return len(self.variant_of)
+
+    def member_name(self, member: int) -> str:
+        domain = self.table.blocks[0]
+        return str(domain.item(member, 0) if domain.shape[1] == 1 else member)

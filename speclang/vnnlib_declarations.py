@@ -1,0 +1,149 @@
+"""The variables that a VNN-LIB query declares: scalars in 1.0, networks of tensors in 2.0."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lark import Token
+
+from propc.speclang.affine import FIRST_OUTPUT
+from propc.speclang.errors import PropcError, Source, Span, did_you_mean
+from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
+from propc.speclang.parsing import Node, span_of
+from propc.speclang.spec import ARITHMETICS, Arithmetic, Run, Signature, Tensor
+
+_SCALAR = re.compile(r"[XY]_(?:0|[1-9][0-9]{0,8})")
+
+
+def span_within(source: Source, token: Token, word: str) -> Span:
+    """The last place of `word` in a token that holds a whole run."""
+    start = (token.start_pos or 0) + max(0, token.rfind(f" {word} ") + 1)
+    return Span(source, start, start + len(word))
+
+
+class Declarations:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.version = 1
+        self.arithmetic: Arithmetic | None = None
+        self._scalars: set[str] = set()
+        self._tensors: dict[str, tuple[int, tuple[int, ...]]] = {}  # First variable and shape.
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+        self._runs: dict[str, Run] = {}
+
+    def _error(self, message: str, token: Token, hint: str | None = None) -> PropcError:
+        return PropcError(message, span_of(self._source, token), hint)
+
+    def scalar(self, name: Token, sort: Token) -> None:
+        if not _SCALAR.fullmatch(name):
+            hint = "inputs are X_0, X_1, ... and outputs are Y_0, Y_1, ..."
+            raise self._error(f"`{name}` names neither an input nor an output", name, hint)
+        self.scalars([str(name)], name)
+        if sort != "Real":
+            raise self._error(f"variables must be `Real`, not `{sort}`", sort)
+
+    def scalars(self, names: list[str], token: Token) -> None:
+        if self.version != 1:
+            raise self._error("VNN-LIB 2.0 declares variables in `declare-network` alone", token)
+        if not self._scalars.isdisjoint(names) or len(set(names)) < len(names):
+            name = next(name for name in names if name in self._scalars or names.count(name) > 1)
+            self._scalars.update(names)
+            raise PropcError(f"`{name}` is declared twice", span_within(self._source, token, name))
+        self._scalars.update(names)
+
+    def network(self, command: Node) -> None:
+        _, name, *parts, _ = command.children
+        if self._scalars or name in self._runs:
+            raise self._error("this is not the only declaration of the network", name)
+        self.version, run, number = 2, Run(str(name), str(name)), len(self._runs)
+        self._runs[str(name)] = run
+        for part in parts:
+            if part.data == "tensor":
+                self._tensor(number, *part.children[1:-1])
+        for side, tensors in (("input", self._inputs), ("output", self._outputs)):
+            if not any(tensor.run == number and not tensor.hidden for tensor in tensors):
+                raise self._error(f"the network `{name}` declares no {side}", name)
+        for _, kind, other, _ in (part.children for part in parts if part.data == "equivalence"):
+            if other not in self._runs or other == name or self._runs[name] != run:
+                raise self._error(f"`{kind}` must come once, and name an earlier network", other)
+            if self._shapes(number) != self._shapes(list(self._runs).index(other)):
+                raise self._error(f"`{name}` and `{other}` declare different shapes", other)
+            model = self._runs[other].model
+            self._runs[name] = replace(run, model=model) if kind == "equal-to" else replace(run, isomorphic_to=model)
+
+    def _shapes(self, run: int) -> list[list[tuple[int, ...]]]:
+        return [[t.shape for t in side if t.run == run and not t.hidden] for side in (self._inputs, self._outputs)]
+
+    def _tensor(
+        self, run: int, kind: Token, name: Token, sort: Token, sizes: Token, inner: Token | None = None
+    ) -> None:
+        shape = _indices(sizes)
+        siblings = self._inputs if kind == "declare-input" else self._outputs
+        first = sum(tensor.size for tensor in siblings)
+        if name in self._tensors:
+            raise self._error(f"`{name}` is declared twice", name)
+        if 0 in shape or len(shape) > MAX_TENSOR_AXES or first + math.prod(shape) > MAX_TENSOR_SIZE:
+            limits = f"at most {MAX_TENSOR_AXES} axes and {MAX_TENSOR_SIZE:,} elements"
+            raise self._error(f"every size must be at least 1, with {limits}", sizes)
+        if (kind == "declare-hidden") != bool(inner and inner[1:-1]):
+            raise self._error("a hidden tensor, and no other, gives its ONNX name in quotes", inner or name)
+        self._tensors[str(name)] = first + (0 if siblings is self._inputs else FIRST_OUTPUT), shape
+        siblings.append(Tensor(str(name), shape, hidden=inner[1:-1] if inner else None, run=run))
+        arithmetic = next((known for known in ARITHMETICS if known == sort.lower()), None)
+        if arithmetic is None:
+            raise self._error(f"propc has no sound analysis for `{sort}`", sort, f"it reads {', '.join(ARITHMETICS)}")
+        if self.arithmetic not in (None, arithmetic):
+            raise self._error(f"`{sort}` is mixed with `{self.arithmetic}`", sort, "use one type throughout")
+        self.arithmetic = arithmetic
+
+    def variable(self, name: str, indices: str, span: Span) -> int:
+        if name in self._scalars and not indices:
+            return int(name[2:]) + (FIRST_OUTPUT if name[0] == "Y" else 0)
+        if name not in self._tensors:
+            raise PropcError(f"`{name}{indices}` is not declared", span, did_you_mean(name, self._tensors))
+        variable, shape = self._tensors[name]
+        place = _indices(indices)
+        if len(place) != len(shape) or any(index >= size for index, size in zip(place, shape, strict=True)):
+            hint = "give one index for each axis, counting from 0"
+            raise PropcError(f"`{name}{indices}` is not an element of the shape {list(shape)}", span, hint)
+        return variable + sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(place))
+
+    def variables(self, words: Sequence[str], run: Token) -> list[int]:
+        """The variables of a run of bounds."""
+        if self._scalars.issuperset(words):
+            return [int(word[2:]) for word in words]
+        numbers = {}
+        for word in dict.fromkeys(words):
+            name, bracket, rest = word.partition("[")
+            try:
+                if not re.fullmatch(r"(?:\[(?:[0-9]{1,9}(?:,[0-9]{1,9})*)?\])?", bracket + rest):
+                    raise PropcError(f"`{word}` is not a variable")
+                numbers[word] = self.variable(name, bracket + rest, Span(self._source, 0, 0))
+            except PropcError as error:
+                raise PropcError(error.message, span_within(self._source, run, word), error.hint) from None
+        return [numbers[word] for word in words]
+
+    def signature(self) -> Signature:
+        if self.version == 1:
+            return Signature((self._joined("X"),), (self._joined("Y"),))
+        if not self._runs:
+            raise PropcError(f"{self._source.name} declares no network")
+        runs = tuple(self._runs.values())
+        return Signature(tuple(self._inputs), tuple(self._outputs), runs if runs[1:] else (Run("", runs[0].model),))
+
+    def _joined(self, letter: str) -> Tensor:
+        size = "".join(self._scalars).count(letter)
+        if size > MAX_TENSOR_SIZE:
+            raise PropcError(f"{self._source.name} declares more than {MAX_TENSOR_SIZE:,} `{letter}` variables")
+        names = [f"{letter}_{index}" for index in range(max(size, 1))]
+        if not self._scalars.issuperset(names):
+            missing = next(name for name in names if name not in self._scalars)
+            hint = "declare every input and output of the model, counting from 0"
+            raise PropcError(f"{self._source.name} does not declare `{missing}`", hint=hint)
+        return Tensor(letter.lower(), (size,))
+
+
+def _indices(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text[1:-1].replace(",", " ").split()))
