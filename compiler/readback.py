@@ -71,7 +71,7 @@ class _Terms:
         kind, flat = "max" if is_max else "min", set[Affine]()
         for option in options:
             is_variable = len(option.terms) == 1 and option.terms[0][1] == 1 and not option.constant
-            meaning = self.meanings[option.terms[0][0]] if is_variable else (None, None)
+            meaning: Any = self.meanings[option.terms[0][0]] if is_variable else (None, None)
             flat.update(meaning[1] if meaning[0] == kind else [option])
         return flat.pop() if len(flat) == 1 else self.variable(kind, frozenset(flat))
 

@@ -172,7 +172,8 @@ def run_search(
     from propc.compiler.system import Models
     from propc.progress import search_bar
     from propc.report import Report
-    from propc.runtime.search.decide import Progress, decide
+    from propc.runtime.search.decide import decide
+    from propc.runtime.search.outcomes import Progress
 
     entries: list[Progress] = []
     opened: list[Specification] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from propc.runtime.search.decide import Progress
+from propc.runtime.search.outcomes import Progress
 
 _DELAY_SECONDS, _LOG_INTERVAL_SECONDS = 1.0, 5.0
 

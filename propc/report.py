@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from propc.compiler.compiled import CompiledProperty
-from propc.runtime.search.decide import Outcome, Progress, Verdict
+from propc.runtime.search.outcomes import Outcome, Progress, Verdict
 from propc.runtime.search.witness import Witness
 from propc.speclang.evaluation import holds
 from propc.speclang.numbers import Floats

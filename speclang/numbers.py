@@ -61,6 +61,10 @@ def format_number(value: Fraction) -> str:
     return f"{'-' if value < 0 else ''}{digits[:-places]}.{digits[-places:]}"
 
 
+def _sign(value: Fraction) -> int:
+    return (value > 0) - (value < 0)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Rationals:
     """A vector of exact numbers, each held as its text and its nearest float64.
@@ -111,8 +115,7 @@ class Rationals:
         """The sign of `self - other`, element by element."""
         sign = (self.nearest > other.nearest).astype(np.int64) - (self.nearest < other.nearest)
         for index in np.flatnonzero((sign == 0) & (self.text != other.text)).tolist():
-            difference = self.exact(index) - other.exact(index)
-            sign[index] = (difference > 0) - (difference < 0)
+            sign[index] = _sign(self.exact(index) - other.exact(index))
         return sign
 
     def _excess(self, floats: Array, exactly: Bools) -> Ints:
@@ -121,7 +124,7 @@ class Rationals:
         ties = np.flatnonzero((excess == 0) & exactly & np.isfinite(floats))
         texts = self.text[ties].tolist()
         values = dict(zip(texts, floats[ties].tolist(), strict=True))
-        signs = {text: np.sign(Fraction(value) - parse_number(text)) for text, value in values.items()}
+        signs = {text: _sign(Fraction(value) - parse_number(text)) for text, value in values.items()}
         if any(signs.values()):
             excess[ties] = [signs[text] for text in texts]
         return excess

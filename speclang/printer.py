@@ -89,7 +89,7 @@ def _with_prop_names(signature: Signature) -> Signature:
 
 def _declarations(signature: Signature) -> Iterator[str]:
     for model in dict.fromkeys(run.model for run in signature.runs):
-        lines = {}
+        lines: dict[str, None] = {}
         for keyword, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
             for tensor in (tensor for tensor in tensors if signature.runs[tensor.run].model == model):
                 text = f"{tensor.name}{list(tensor.shape) or ''}"
@@ -209,7 +209,8 @@ class _Printer:
             tensor, index = self.signature.locate(winner)
             if len(places) == tensor.size - 1 > 1:
                 label = tensor.labels[index] if tensor.labels else index
-                text = f"arg{'max' if largest else 'min'}({self.signature.qualifier(tensor)}{tensor.name}) {'==' if is_and else '!='} {label}"
+                name = self.signature.qualifier(tensor) + tensor.name
+                text = f"arg{'max' if largest else 'min'}({name}) {'==' if is_and else '!='} {label}"
                 replaced |= dict.fromkeys(places.values(), "") | {min(places.values()): text}
         return [kept for place, part in enumerate(parts) if (kept := replaced.get(place, part))]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from propc.compiler.layers import Layer, Layers
 from propc.runtime.bounds.kernel.boxes import bound_boxes
-from propc.runtime.bounds.kernel.data import Batch, pack, scratch
+from propc.runtime.bounds.kernel.data import UNSTABLE, Batch, pack, scratch
 from propc.speclang.numbers import Array, Bools, Floats
 
 _MOST_THREADS = 8
@@ -33,11 +33,17 @@ class BoxBounds:
     def __init__(self, layers: Layers, clauses: Sequence[Sequence[int]]) -> None:
         self._network = pack(layers, clauses)
         self._scratch = [scratch(self._network)]
+        self.rounding = self._network.rounding
         self.cores = _cores()
         self.seconds_per_box = 0.0  # On one core, in the last batch.
 
+    def nothing_known(self, count: int) -> tuple[Array, Floats]:
+        """States and bounds that hold on any `count` boxes."""
+        clauses = len(self._network.clause_starts) - 1
+        return np.full((count, self._network.ends[-2]), UNSTABLE, np.int8), np.full((count, clauses), -np.inf)
+
     def __call__(self, lower: Floats, upper: Floats, wanted: Bools, states: Array, bounds: Floats) -> Batch:
-        """Updates `states` and `bounds` in place. Zeros and minus infinity are valid for any box."""
+        """Updates `states` and `bounds` in place."""
         count = len(lower)
         batch = Batch(lower, upper, wanted, states, bounds, lower.copy(), np.zeros_like(lower), np.zeros(count))
         threads = max(1, min(self.cores, count, int(count * self.seconds_per_box / _WORTH_A_THREAD)))
@@ -59,4 +65,4 @@ def load_kernel() -> None:
     """Load the kernel's machine code, or compile and cache it the first time after installing."""
     one = np.ones((1, 1))
     bounds = BoxBounds(Layers(1, (Layer(0, one, one[0], one, one[0], 0),)), [[0]])
-    bounds(one, one, one > 0, np.zeros((1, 1), np.int8), one.copy())
+    bounds(one, one, one > 0, *bounds.nothing_known(1))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from propc.runtime.bounds.box_bounds import BoxBounds, load_kernel
-from propc.runtime.search.clauses import to_clauses
-from propc.runtime.search.problem import Problem
+from propc.runtime.bounds.box_bounds import BoxBounds
 from propc.runtime.search.tree import SplitTree
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
@@ -16,10 +14,9 @@ _BATCH_SECONDS = 0.02
 _LARGEST_BATCH = 1024
 _MOST_BYTES = 1 << 30  # For the open boxes and the tree.
 _TREE_BYTES_PER_NODE = 12
-_NEAR_ERROR = 8  # A margin within this many times the rounding allowance is out of a bound's reach.
 
 
-class _Boxes(NamedTuple):
+class Boxes(NamedTuple):
     lower: Floats
     upper: Floats
     states: Array
@@ -29,12 +26,36 @@ class _Boxes(NamedTuple):
     roots: Ints
     shares: Floats  # Of the region, counting each split as a half.
 
-    def take(self, selection: Ints | slice) -> _Boxes:
-        return _Boxes._make(column[selection] for column in self)
+    def take(self, selection: Ints | slice) -> Boxes:
+        return Boxes._make(column[selection] for column in self)
 
 
-class Corners(NamedTuple):
-    """The worst corner of each box that a step left open."""
+class Assessment(NamedTuple):
+    """What a rule found, with a row for each box."""
+
+    lower_margins: Floats  # By goal.
+    scores: Floats  # By input: the highest is split.
+    probes: Floats  # The point where the rule is likeliest to fail.
+    thresholds: Floats  # No splitting gets the rule past a probe whose margin is this low.
+
+
+class Rule(Protocol):
+    """A way to prove `goals`, each once its lower margin is positive on boxes that cover `lower` to `upper`."""
+
+    lower: Floats
+    upper: Floats
+    goals: Bools
+    kernel: BoxBounds
+
+    def assess(self, boxes: Boxes) -> Assessment:
+        """May update the boxes' `states` and `bounds`, which their parts inherit."""
+
+    def margins(self, points: Floats) -> Floats:
+        """Goals by points: the best that the rule could show at each point."""
+
+
+class Probes(NamedTuple):
+    """A point in each box that a step left open."""
 
     points: Floats
     roots: Ints
@@ -42,28 +63,18 @@ class Corners(NamedTuple):
 
 
 class Splitting:
-    def __init__(self, problem: Problem) -> None:
-        load_kernel()
-        self._problem = problem
-        self._clauses = to_clauses(problem.circuit.gates)
-        self._bound = BoxBounds(problem.layers, self._clauses.rows)
-        count, goals = len(problem.lower), len(problem.case.goals)
-        roots = _Boxes(
-            lower=problem.lower,
-            upper=problem.upper,
-            states=np.zeros((count, problem.layers.value_count), np.int8),
-            bounds=np.full((count, len(self._clauses.rows)), -np.inf),
-            goals=np.ones((count, goals), np.bool_),
-            nodes=np.arange(count),
-            roots=np.arange(count),
-            shares=np.full(count, 1 / count),
-        )
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        count, goals = len(rule.lower), len(rule.goals)
+        states, bounds = rule.kernel.nothing_known(count)
+        pending, numbers = np.tile(rule.goals, (count, 1)), np.arange(count)
+        roots = Boxes(rule.lower, rule.upper, states, bounds, pending, numbers, numbers, np.full(count, 1 / count))
         self._stack = [roots]
         self._box_bytes = sum(column.nbytes for column in roots) // count
-        self.tree = SplitTree(problem.lower, problem.upper)
+        self.tree = SplitTree(rule.lower, rule.upper)
         self.open_boxes = np.full(goals, count)  # By goal. A goal with none left is proved.
         self.lower_margins = np.full(goals, np.inf)  # By goal, over the boxes where it is proved.
-        self.unprovable = np.zeros(goals, np.bool_)  # A point was seen whose margin no bound can show positive.
+        self.unprovable = np.zeros(goals, np.bool_)  # A point was seen at which the rule cannot succeed.
         self.boxes_bounded = 0
         self.share_closed = 0.0
 
@@ -80,15 +91,13 @@ class Splitting:
         """The boxes that come next, as hints for the attack."""
         return (self._stack[-1].lower, self._stack[-1].upper, self._stack[-1].roots) if self._stack else None
 
-    def step(self, goals: Bools) -> Corners | None:
+    def step(self, goals: Bools) -> Probes | None:
         """Bound one batch for `goals`, and split the boxes that stay open. A goal left out is given up."""
         boxes = self._pop()
         pending = boxes.goals & goals
-        wanted = np.ascontiguousarray(self._clauses.under(pending) & ~(boxes.bounds > 0))
-        batch = self._bound(boxes.lower, boxes.upper, wanted, boxes.states, boxes.bounds)
+        lower_margins, scores, probes, thresholds = self._rule.assess(boxes._replace(goals=pending))
         self.boxes_bounded += len(pending)
 
-        lower_margins = self._clauses.gates.evaluate(boxes.bounds.T).T
         proved = pending & (lower_margins > 0)
         self.lower_margins = np.minimum(self.lower_margins, np.where(proved, lower_margins, np.inf).min(axis=0))
         self.open_boxes -= proved.sum(axis=0)
@@ -99,15 +108,15 @@ class Splitting:
             return None
 
         chosen = np.flatnonzero(is_open)
-        margins = self._problem.margins(batch.corners[chosen])
+        margins = self._rule.margins(probes[chosen])
         pending_margins = np.where(pending[chosen].T, margins, np.inf)
-        self.unprovable |= (pending_margins <= _NEAR_ERROR * batch.errors[chosen]).any(axis=1)
+        self.unprovable |= (pending_margins <= thresholds[chosen]).any(axis=1)
         order = chosen[np.argsort(-pending_margins.min(axis=0))]  # The worst ends on top of the stack.
-        self._split(boxes._replace(goals=pending).take(order), batch.scores[order])
-        return Corners(batch.corners[chosen], boxes.roots[chosen], margins)
+        self._split(boxes._replace(goals=pending).take(order), scores[order])
+        return Probes(probes[chosen], boxes.roots[chosen], margins)
 
-    def _pop(self) -> _Boxes:
-        cores, cost = self._bound.cores, self._bound.seconds_per_box
+    def _pop(self) -> Boxes:
+        cores, cost = self._rule.kernel.cores, self._rule.kernel.seconds_per_box
         room = int(np.clip(_BATCH_SECONDS * cores / cost, cores, _LARGEST_BATCH)) if cost else 1
         parts = []
         while self._stack and room:
@@ -116,9 +125,9 @@ class Splitting:
                 self._stack.append(top.take(slice(-room)))
             parts.append(top.take(slice(-room, None)))
             room -= len(parts[-1].nodes)
-        return _Boxes(*map(np.concatenate, zip(*parts, strict=True)))
+        return Boxes(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _split(self, boxes: _Boxes, scores: Floats) -> None:
+    def _split(self, boxes: Boxes, scores: Floats) -> None:
         middles = boxes.lower / 2 + boxes.upper / 2
         can_split = (boxes.lower < middles) & (middles < boxes.upper)
         # Without a usable score, the widest input is cut.

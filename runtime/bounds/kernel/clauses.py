@@ -17,6 +17,7 @@ _LANE_SETTINGS = np.array(
         [0.0, 0.0, 0.3, 0.3, 0.3, 1.0, 1.0, 1.0],  # First mix, from the best row alone (0) to all alike (1).
     ]
 )
+_EVEN_SAY = 0.2
 _STEPS, _DECAY = 10, 0.75
 _WITHIN_REACH = 0.25  # Climbing stops if a bound misses by more than this share of its slack.
 
@@ -94,9 +95,15 @@ def bound_clause(values: Values, gens: Generators, mixes: Mixes, levels: int, ro
                 break
             for g in range(count):
                 mixes.best[0, g] = gens.coefficients[g, lane]
+        for g in range(count if step == 0 else 0):
+            mixes.best[2, g] = gens.coefficients[g, WIDTH - 1]
         slack = 0.0
         for g in range(1 if size > 1 else gens.level_ends[0], count):
             slack += abs(mixes.best[0, g])
         if step > 0 and -bound > slack * (1.0 if levels == 0 else _WITHIN_REACH):
             break
+    # The best mix may rest on a row that is negative somewhere in every part of the box, and splitting
+    # for its sake alone would never end. So the even mix has a say in the split.
+    for g in range(count if size > 1 and bound <= 0 else 0):
+        mixes.best[0, g] += np.copysign(_EVEN_SAY * mixes.best[2, g], mixes.best[0, g])
     return float(bound)

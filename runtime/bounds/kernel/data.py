@@ -67,7 +67,7 @@ class Mixes(NamedTuple):
     shares: Floats  # By row of the clause and lane.
     row_values: Floats
     result: Floats  # One row of lanes.
-    best: Floats  # Two rows of coefficients: of this clause's best bound, and of the box's weakest.
+    best: Floats  # Rows of coefficients: this clause's best bound, the box's weakest, and the even mix.
 
 
 class Batch(NamedTuple):
@@ -127,4 +127,4 @@ def scratch(network: Network) -> tuple[Values, Generators, Mixes]:
     by_generator = np.zeros((6, width + TILE, WIDTH))
     generators = Generators(np.zeros(len(network.ends), np.int64), np.zeros((width + 1, width)), *by_generator)
     shares, row_values = np.zeros((2, np.diff(network.clause_starts).max(), WIDTH))
-    return values, generators, Mixes(shares, row_values, np.zeros((1, WIDTH)), np.zeros((2, width)))
+    return values, generators, Mixes(shares, row_values, np.zeros((1, WIDTH)), np.zeros((3, width)))
