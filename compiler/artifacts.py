@@ -40,11 +40,8 @@ def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, versio
         if suffix == ".onnx":
             return _render_fused(spec, target, models, version)
     if suffix == ".vnnlib":
-        if (
-            sum(prop.member_count * prop.signature.input_size for prop in spec.properties if prop.family) * 20
-            > MAX_QUERY_TERMS
-        ):
-            raise PropcError("this family is too large for one query", hint="compile fewer members, or to `.npz`")
+        if sum(2 * prop.member_count * prop.signature.input_size for prop in spec.properties) > MAX_QUERY_TERMS:
+            raise PropcError("the regions are too large for one query", hint="compile fewer members, or to `.npz`")
         return {target: format_query(list(spec.members()), version, spec.arithmetic).encode()}
     circuit = Circuit.of(spec)
     if suffix == ".onnx":

@@ -33,9 +33,8 @@ class Box:
         limits = Rationals(np.repeat(_NO_LIMITS.text, size), np.repeat(_NO_LIMITS.nearest, size))
         is_open = np.zeros(2 * size, np.bool_)
         if parts:
-            places = np.concatenate([part.variables + size * part.is_upper for part in parts])
-            strict = np.concatenate([part.strict for part in parts])
-            values = Rationals.join([part.values for part in parts])
+            bounds = Bounds.join(parts)
+            places, strict, values = bounds.variables + size * bounds.is_upper, bounds.strict, bounds.values
             if np.bincount(places, minlength=1).max() > 1:
                 places, strict, values = _tightest(places, strict, values, size)
             limits.text[places], limits.nearest[places], is_open[places[strict]] = (values.text, values.nearest, True)
@@ -47,10 +46,9 @@ class Box:
     def bounds(self) -> Bounds:
         size = len(self.lower)
         values = Rationals.join([self.lower, self.upper])
-        finite = np.isfinite(values.nearest)
         variables, is_upper = np.tile(np.arange(size), 2), np.repeat([False, True], size)
         strict = np.concatenate([self.lower_open, self.upper_open])
-        return Bounds(variables[finite], is_upper[finite], strict[finite], values[finite])
+        return Bounds(variables, is_upper, strict, values).take(np.isfinite(values.nearest))
 
     def empty_inputs(self) -> Bools:
         order = self.lower.compare(self.upper)
@@ -130,7 +128,7 @@ def _intersect(terms: list[tuple[Formula, _Cover | None]], size: int) -> tuple[l
     plain = [term for term, _ in terms if isinstance(term, Atom) and len(term.margin.terms) == 1]
     loose: list[Formula] = [term for term, _ in terms if isinstance(term, Atom) and len(term.margin.terms) > 1]
     bounds = [term for term, _ in terms if isinstance(term, Bounds)]
-    boxes = _non_empty([Box.meeting([*bounds, _as_bounds(plain)] if plain else bounds, size)])
+    boxes = _non_empty([Box.meeting([*bounds, Bounds.of(plain)] if plain else bounds, size)])
     for term, cover in terms:
         if cover is None:
             continue
@@ -154,13 +152,3 @@ def _hull(boxes: list[Box]) -> Box:
     low, high = (Rationals.from_text([repr(value) for value in end.tolist()]) for end in (lower, upper))
     closed = np.zeros(len(lower), np.bool_)
     return Box(low, high, closed, closed)
-
-
-def _as_bounds(atoms: Sequence[Atom]) -> Bounds:
-    terms = [atom.margin.terms[0] for atom in atoms]
-    return Bounds(
-        variables=np.array([variable for variable, _ in terms], np.int64),
-        is_upper=np.array([coefficient < 0 for _, coefficient in terms], np.bool_),
-        strict=np.array([atom.strict for atom in atoms], np.bool_),
-        values=Rationals.of(-atom.margin.constant / atom.margin.terms[0][1] for atom in atoms),
-    )

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
 from propc.compiler.boxes import Box, boxes_around
 from propc.compiler.passes import Simplifier
-from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, Affine
 from propc.speclang.evaluation import holds
 from propc.speclang.family import Table
 from propc.speclang.formula import TRUE, And, Atom, Bounds, Formula, Or, conjuncts, map_leaves, reads_data
@@ -18,7 +19,7 @@ from propc.speclang.numbers import Bools, Floats, Ints, Rationals
 from propc.speclang.spec import Signature
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class MovingBounds:
     """Bounds on inputs whose limits are forms over a family's data."""
 
@@ -27,8 +28,17 @@ class MovingBounds:
     strict: Bools
     limits: tuple[Affine, ...]
 
+    @cached_property
+    def _columns(self) -> Ints | None:
+        """If each limit is a datum as it stands, their columns."""
+        firsts = [limit.terms[0][0] for limit in self.limits if limit.terms]
+        return np.array(firsts) - FIRST_DATUM if tuple(map(Affine.variable, firsts)) == self.limits else None
+
     def at(self, table: Table, member: int) -> Bounds:
-        values = Rationals.of(table.fill(limit, member).constant for limit in self.limits)
+        if self._columns is None:
+            values = Rationals.of(table.fill(limit, member).constant for limit in self.limits)
+        else:
+            values = table.row(member)[self._columns]
         return Bounds(self.variables, self.is_upper, self.strict, values)
 
     def enclosure(self, table: Table, signature: Signature) -> Floats:

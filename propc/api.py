@@ -22,7 +22,8 @@ from propc.speclang.numbers import Array
 from propc.speclang.printer import format_formula
 from propc.speclang.prop import parse_prop
 from propc.speclang.spec import ARITHMETICS, Arithmetic, Spec
-from propc.speclang.vnnlib import OutputSemantics, parse_vnnlib
+from propc.speclang.vnnlib import parse_vnnlib
+from propc.speclang.vnnlib_cases import OutputSemantics
 
 if TYPE_CHECKING:
     from propc.compiler.system import ModelSources

@@ -131,7 +131,7 @@ def vnnlib2prop(query: Path, output: Path | None, output_semantics: Any) -> None
     """Translate the VNN-LIB file QUERY to a readable .prop spec."""
     from propc.compiler.passes import simplify_spec
     from propc.speclang.files import read_source, write_atomically
-    from propc.speclang.printer import format_spec
+    from propc.speclang.spec_printer import format_spec
     from propc.speclang.vnnlib import parse_vnnlib
 
     text = format_spec(simplify_spec(parse_vnnlib(read_source(query), output_semantics)))

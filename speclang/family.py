@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from propc.speclang.affine import FIRST_DATUM, Affine
-from propc.speclang.numbers import Array, Floats, Ints, Rationals
+from propc.speclang.numbers import Array, Floats, Ints, Rationals, exact_texts
 
 
 class DataNeeded(Exception):
@@ -26,6 +26,7 @@ class Table:
     """Members by columns, in blocks side by side. A block holds ints, floats or decimal texts, all exact."""
 
     blocks: tuple[Array, ...]
+    nearest_blocks: tuple[Array, ...] = ()  # Their floats, if these are at hand.
 
     @cached_property
     def columns(self) -> list[Array]:
@@ -33,11 +34,14 @@ class Table:
 
     @cached_property
     def nearest_columns(self) -> list[Array]:
-        blocks = (
+        blocks = self.nearest_blocks or (
             Rationals.from_text(block.ravel().tolist()).nearest.reshape(block.shape) if block.dtype == object else block
             for block in self.blocks
         )
         return [column for block in blocks for column in np.ascontiguousarray(block.T)]
+
+    def row(self, member: int) -> Rationals:
+        return Rationals.from_text([text for block in self.blocks for text in exact_texts(block[member])])
 
     def datum(self, variable: int, member: int) -> Affine | None:
         if variable < FIRST_DATUM:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, assert_never
 
-from propc.speclang.affine import ONE, Affine
+import numpy as np
+
+from propc.speclang.affine import FIRST_OUTPUT, ONE, Affine
 from propc.speclang.errors import Span
 from propc.speclang.numbers import Bools, Ints, Rationals
 
@@ -27,13 +29,39 @@ class Atom:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Bounds:
-    """A conjunction of plain bounds on inputs, in arrays because there may be millions."""
+    """A conjunction of plain bounds, in arrays because there may be millions."""
 
     variables: Ints
     is_upper: Bools
     strict: Bools
     values: Rationals
     span: Span | None = None
+
+    @staticmethod
+    def of(atoms: Sequence[Atom]) -> Bounds:
+        """From comparisons of one variable each."""
+        terms = [atom.margin.terms[0] for atom in atoms]
+        return Bounds(
+            variables=np.array([variable for variable, _ in terms], np.int64),
+            is_upper=np.array([coefficient < 0 for _, coefficient in terms], np.bool_),
+            strict=np.array([atom.strict for atom in atoms], np.bool_),
+            values=Rationals.of(-atom.margin.constant / atom.margin.terms[0][1] for atom in atoms),
+        )
+
+    @staticmethod
+    def join(parts: Sequence[Bounds]) -> Bounds:
+        if len(parts) == 1:
+            return parts[0]
+        return Bounds(
+            np.concatenate([part.variables for part in parts]),
+            np.concatenate([part.is_upper for part in parts]),
+            np.concatenate([part.strict for part in parts]),
+            Rationals.join([part.values for part in parts]),
+        )
+
+    def take(self, chosen: Ints | Bools) -> Bounds:
+        columns = self.variables[chosen], self.is_upper[chosen], self.strict[chosen]
+        return Bounds(*columns, self.values[chosen], self.span)
 
     def atoms(self) -> tuple[Atom, ...]:
         columns = self.variables.tolist(), self.is_upper.tolist(), self.strict.tolist()
@@ -101,17 +129,20 @@ def conjuncts(formula: Formula) -> tuple[Formula, ...]:
     return formula.terms if isinstance(formula, And) else (formula,)
 
 
-def _rows(formula: Formula) -> Iterator[Affine]:
-    below = nodes([formula]) if children(formula) else [formula]
-    return (node.margin for node in below if isinstance(node, Atom))
+def _below(formula: Formula) -> Iterable[Formula]:
+    return nodes([formula]) if children(formula) else [formula]
 
 
 def reads_outputs(formula: Formula) -> bool:
-    return any(row.reads_outputs for row in _rows(formula))
+    return any(
+        node.margin.reads_outputs if isinstance(node, Atom) else node.variables.max() >= FIRST_OUTPUT
+        for node in _below(formula)
+        if isinstance(node, Atom | Bounds)
+    )
 
 
 def reads_data(formula: Formula) -> bool:
-    return any(row.reads_data for row in _rows(formula))
+    return any(isinstance(node, Atom) and node.margin.reads_data for node in _below(formula))
 
 
 def map_leaves(formulas: Sequence[Formula], change: Callable[[Atom | Bounds], Formula]) -> list[Formula]:

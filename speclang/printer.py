@@ -1,4 +1,4 @@
-"""Prints specs and formulas as `.prop` text that a person would write."""
+"""Prints formulas as `.prop` text that a person would write."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache
+from itertools import compress
 
 import numpy as np
 
-from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, Affine
 from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, children, conjuncts, fold
 from propc.speclang.numbers import format_number
-from propc.speclang.prop_syntax import reserved_words
-from propc.speclang.spec import Run, Signature, Spec, Tensor
+from propc.speclang.spec import Signature, Tensor
 
 _LINE_WIDTH = 100
 _MOST_LINES = 64  # A box with more inputs is printed as lists.
@@ -32,6 +31,10 @@ class _Comparison:
     operator: str
     right: Side
 
+    def advanced(self, left: int, right: int) -> _Comparison:
+        sides = [side if isinstance(side, str) else side + by for side, by in ((self.left, left), (self.right, right))]
+        return _Comparison(sides[0], self.operator, sides[1])
+
     def mirrored(self) -> _Comparison:
         return _Comparison(self.right, _MIRRORED[self.operator], self.left)
 
@@ -39,81 +42,30 @@ class _Comparison:
 _Part = _Comparison | str
 
 
-def format_spec(spec: Spec) -> str:
-    """The text of a simplified spec that came from a VNN-LIB query."""
-    signature = _with_prop_names(spec.properties[0].signature)
-    printer = _Printer(signature, spec.spellings)
-    lines = [f"arithmetic {spec.arithmetic}", "", *_declarations(signature)]
-    runs = ", ".join(f"{run.name} of {run.model}" for run in signature.runs if run.name)
-    for prop in spec.properties:
-        (variant,) = prop.variants
-        lines += ["", f"property {prop.name} {{", *([f"    runs {runs}"] if runs else [])]
-        lines += printer.statements("assume", variant.assumption)
-        lines += printer.statements("require", variant.requirement) or ["    require true"]
-        lines.append("}")
-    return "\n".join(lines) + "\n"
-
-
-def _with_prop_names(signature: Signature) -> Signature:
-    """Names that `.prop` accepts, and one set of tensor names for all runs of a model."""
-    taken = reserved_words() | {"pi"}
-
-    @cache
-    def legal(name: str, kind: str) -> str:
-        name = re.sub(r"\W", "_", name)
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        return name
-
-    known: dict[tuple[str, object], str] = {}
-
-    def renamed(tensors: tuple[Tensor, ...]) -> Iterator[Tensor]:
-        places = Counter[int]()
-        for tensor in tensors:
-            places[tensor.run] += not tensor.hidden
-            place = tensor.hidden or (tensors is signature.inputs, places[tensor.run])
-            name = known.setdefault((signature.runs[tensor.run].model, place), legal(tensor.name, "tensor"))
-            yield replace(tensor, name=name)
-
-    runs = tuple(
-        Run(
-            run.name and legal(run.name, "network"),
-            legal(run.model, "network"),
-            run.isomorphic_to and legal(run.isomorphic_to, "network"),
-        )
-        for run in signature.runs
-    )
-    return Signature(tuple(renamed(signature.inputs)), tuple(renamed(signature.outputs)), runs)
-
-
-def _declarations(signature: Signature) -> Iterator[str]:
-    for model in dict.fromkeys(run.model for run in signature.runs):
-        lines: dict[str, None] = {}
-        for keyword, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
-            for tensor in (tensor for tensor in tensors if signature.runs[tensor.run].model == model):
-                text = f"{tensor.name}{list(tensor.shape) or ''}"
-                inner = tensor.hidden and tensor.hidden.replace("\\", "\\\\")
-                lines[f'hidden {text} "{inner}"' if inner else f"{keyword} {text}"] = None
-        if len(signature.runs) == 1:
-            yield from lines
-        else:
-            original = next(run.isomorphic_to for run in signature.runs if run.model == model)
-            yield f"model {model}{f' isomorphic to {original}' if original else ''} {{"
-            yield from (f"    {line}" for line in lines)
-            yield "}"
-
-
 def format_formula(formula: Formula, signature: Signature, limit: int = 400) -> str:
     """One line, cut off after `limit` characters."""
-    return _Printer(signature, {}, limit).text(formula)
+    return Printer(signature, {}, limit).text(formula)
 
 
-class _Printer:
-    def __init__(self, signature: Signature, spellings: Mapping[Fraction, str], limit: int | None = None):
-        self.signature = signature
-        self.spellings = spellings
-        self.limit = limit
+class Printer:
+    def __init__(
+        self,
+        signature: Signature,
+        spellings: Mapping[Fraction, str],
+        limit: int | None = None,
+        data: Tensor | None = None,
+    ) -> None:
+        self.signature, self.spellings, self.limit, self.data = signature, spellings, limit, data
+
+    def _locate(self, variable: int) -> tuple[Tensor, int]:
+        if variable >= FIRST_DATUM and self.data:
+            return self.data, variable - FIRST_DATUM
+        tensor, index = self.signature.locate(variable)
+        return replace(tensor, name=self.signature.qualifier(tensor) + tensor.name), index
+
+    def _name(self, variable: int) -> str:
+        tensor, index = self._locate(variable)
+        return tensor.element_name(index)
 
     def statements(self, keyword: str, formula: Formula) -> list[str]:
         lists, terms = self._lists(conjuncts(formula))
@@ -189,7 +141,7 @@ class _Printer:
         if form == Affine.variable(form.terms[0][0]):
             return form.terms[0][0]
         text = " + ".join(
-            ("" if coefficient == 1 else f"{self._number(coefficient)} * ") + self.signature.name(variable)
+            ("" if coefficient == 1 else f"{self._number(coefficient)} * ") + self._name(variable)
             for variable, coefficient in form.terms
         )
         sign = "-" if form.constant < 0 else "+"
@@ -201,16 +153,15 @@ class _Printer:
         for place, part in enumerate(parts):
             if isinstance(part, _Comparison) and isinstance(part.left, int) and isinstance(part.right, int):
                 operator = part.operator if is_and else _NEGATED[part.operator]
-                same_tensor = self.signature.locate(part.left)[0] is self.signature.locate(part.right)[0]
+                same_tensor = self._locate(part.left)[0].name == self._locate(part.right)[0].name
                 if same_tensor and (len(operator) == 1) == (part.right < part.left):
                     rivals[part.left, operator[0] == ">"][part.right] = place
         replaced: dict[int, str] = {}
         for (winner, largest), places in rivals.items():
-            tensor, index = self.signature.locate(winner)
+            tensor, index = self._locate(winner)
             if len(places) == tensor.size - 1 > 1:
                 label = tensor.labels[index] if tensor.labels else index
-                name = self.signature.qualifier(tensor) + tensor.name
-                text = f"arg{'max' if largest else 'min'}({name}) {'==' if is_and else '!='} {label}"
+                text = f"arg{'max' if largest else 'min'}({tensor.name}) {'==' if is_and else '!='} {label}"
                 replaced |= dict.fromkeys(places.values(), "") | {min(places.values()): text}
         return [kept for place, part in enumerate(parts) if (kept := replaced.get(place, part))]
 
@@ -241,33 +192,34 @@ class _Printer:
                 yield first
                 start += 1
                 continue
-            left, right = (self._run(parts, start, side) for side in ("left", "right"))
-            right = right if left == 1 else 1
-            sides = [self._slice(first.left, left), self._slice(first.right, right)]
-            if not is_and and left * right > 1:
-                largest = (first.operator[0] == ">") == (left > 1)
-                sides[right > 1] = f"{'max' if largest else 'min'}({sides[right > 1]})"
+            # Under `or`, only one side can step.
+            options = [(True, False), (False, True), (is_and, is_and)]
+            length, (left, right) = max((self._run(parts, start, steps), steps) for steps in options)
+            sides = [self._slice(first.left, length if left else 1), self._slice(first.right, length if right else 1)]
+            if not is_and and length > 1:
+                largest = (first.operator[0] == ">") == left
+                sides[right] = f"{'max' if largest else 'min'}({sides[right]})"
             yield f"{sides[0]} {first.operator} {sides[1]}"
-            start += left * right
+            start += length
 
-    def _run(self, parts: list[_Part], start: int, side: str) -> int:
-        first = parts[start]
-        variable = getattr(first, side)
-        if not isinstance(first, _Comparison) or isinstance(variable, str):
-            return 1
-        tensor, index = self.signature.locate(variable)
-        room = min(tensor.size - index, len(parts) - start) if len(tensor.shape) == 1 else 1
-        steps = (n for n in range(1, room) if parts[start + n] != replace(first, **{side: variable + n}))
-        return 1 if tensor.labels else next(steps, room)
+    def _run(self, parts: list[_Part], start: int, steps: tuple[bool, bool]) -> int:
+        """How many parts from `start` are alike, but for the sides in `steps` stepping through a vector."""
+        first, room = parts[start], len(parts) - start if any(steps) else 1
+        assert isinstance(first, _Comparison)
+        for side in compress((first.left, first.right), steps):
+            if isinstance(side, str):
+                return 1
+            tensor, index = self._locate(side)
+            room = min(room, tensor.size - index if len(tensor.shape) == 1 and not tensor.labels else 1)
+        return next((n for n in range(1, room) if parts[start + n] != first.advanced(n * steps[0], n * steps[1])), room)
 
     def _slice(self, side: Side, length: int) -> str:
         if isinstance(side, str):
             return side
         if length == 1:
-            return self.signature.name(side)
-        tensor, index = self.signature.locate(side)
-        name = self.signature.qualifier(tensor) + tensor.name
-        return name if length == tensor.size else f"{name}[{index}:{index + length}]"
+            return self._name(side)
+        tensor, index = self._locate(side)
+        return tensor.name if length == tensor.size else f"{tensor.name}[{index}:{index + length}]"
 
 
 def _number_list(texts: list[str]) -> str:
@@ -298,5 +250,11 @@ def _pivots_on_the_left(parts: list[_Part]) -> list[_Part]:
         if isinstance(part, _Comparison) and isinstance(part.left, int) and isinstance(part.right, int)
     }
     uses = Counter(side for pair in pairs for side in (pair.left, pair.right))
-    mirrored: dict[_Part, _Part] = {pair: pair.mirrored() for pair in pairs if uses[pair.right] > uses[pair.left]}
+    mirrored: dict[_Part, _Part] = {
+        pair: pair.mirrored() for pair in pairs if _precedence(pair.right, uses) > _precedence(pair.left, uses)
+    }
     return [mirrored.get(part, part) for part in parts]
+
+
+def _precedence(side: Side, uses: Counter[Side]) -> int:
+    return -1 if isinstance(side, int) and side >= FIRST_DATUM else uses[side]

@@ -4,32 +4,31 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from lark import Token
 
 from propc.speclang.errors import Errors, LimitError, PropcError, Source
-from propc.speclang.formula import And, Formula, Not, Or, reads_outputs
+from propc.speclang.formula import Formula
 from propc.speclang.limits import MAX_NESTING
 from propc.speclang.parsing import grammar, parse, span_of
-from propc.speclang.spec import Property, Spec, Variant
+from propc.speclang.spec import Spec
+from propc.speclang.vnnlib_cases import OutputSemantics, to_properties
 from propc.speclang.vnnlib_declarations import Declarations
 from propc.speclang.vnnlib_floats import meets_assertions
 from propc.speclang.vnnlib_terms import Part, Terms
 
-OutputSemantics = Literal["unsafe", "safe"]
-
-_DEPTH_CHANGE = {"OPEN": 1, "BOUNDED_AND": 1, "CLOSE": -1}
+_DEPTH_CHANGE = {"OPEN": 1, "CLOSE": -1}
 
 
 def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -> Spec:
     """Read a query. Its output assertions describe the bad case, unless `output_semantics` is "safe"."""
     if output_semantics not in ("unsafe", "safe"):
         raise PropcError(f"output semantics must be `unsafe` or `safe`, not `{output_semantics}`")
-    tree = parse(grammar("vnnlib.lark", ("start", "fragment")), source, "start", partial(_screen, source), _commands)
     declarations, errors = Declarations(source), Errors()
     terms = Terms(source, declarations)
+    screen = partial(_screen, source, terms)
+    tree = parse(grammar("vnnlib.lark", ("start", "fragment")), source, "start", screen, _commands)
     written: list[Part] = []
     assertions: list[Formula] = []
     for command in tree.children:
@@ -49,11 +48,7 @@ def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -
     name = re.sub(r"[^A-Za-z0-9_]", "_", Path(source.name).name.split(".")[0])
     if not re.match(r"[A-Za-z_].*[0-9_]", name):  # No keyword holds a digit or an underscore.
         name = f"query_{name}"
-    cases = _cases(assertions, output_semantics)
-    properties = tuple(
-        Property(name if len(cases) == 1 else f"{name}_case_{number}", signature, (Variant(*case),))
-        for number, case in enumerate(cases, 1)
-    )
+    properties = to_properties(name, signature, assertions, output_semantics)
     is_exact = arithmetic == "real" or output_semantics == "safe"
     replay = None if is_exact else partial(meets_assertions, terms, written, np.dtype(arithmetic).type)
     return Spec(properties, arithmetic, terms.spellings, vnnlib_version=declarations.version, replay=replay)
@@ -73,12 +68,14 @@ def _declare(command: Part, terms: Terms) -> None:
         declarations.version = int(command.children[1][1])
 
 
-def _screen(source: Source, tokens: Iterable[Token], errors: Errors) -> Iterator[Token]:
+def _screen(source: Source, terms: Terms, tokens: Iterable[Token], errors: Errors) -> Iterator[Token]:
     depth = 0
     for token in tokens:
         depth += _DEPTH_CHANGE.get(token.type, 0)
         if depth > MAX_NESTING:
             errors.add(LimitError(f"brackets nest deeper than the limit of {MAX_NESTING}", span_of(source, token)))
+        if token.type == "BOUND_CONJUNCTION":
+            terms.expect(token)
         yield token
 
 
@@ -91,35 +88,3 @@ def _commands(tokens: Iterable[Token]) -> Iterator[list[Token]]:
             if command[0].type == "OPEN":
                 yield command
             command = []
-
-
-def _cases(assertions: list[Formula], semantics: OutputSemantics) -> list[tuple[Formula, Formula]]:
-    """Assumptions and requirements: one pair, or one for each disjunct that brings its own region."""
-    region, outcome = _separate(And(tuple(assertions)))
-    own_regions = next(filter(_has_own_regions, outcome), None)
-    cases = [(region, outcome)]
-    if isinstance(own_regions, Or):
-        others = [term for term in outcome if term is not own_regions]
-        cases = [(region + extra, others + rest) for extra, rest in map(_separate, own_regions.terms)]
-    return [
-        (And(tuple(assumed)), And(tuple(stated)) if semantics == "safe" else Not(And(tuple(stated))))
-        for assumed, stated in cases
-    ]
-
-
-def _has_own_regions(formula: Formula) -> bool:
-    return isinstance(formula, Or) and all(_separate(term)[0] for term in formula.terms)
-
-
-def _separate(formula: Formula) -> tuple[list[Formula], list[Formula]]:
-    """The conjuncts that read inputs alone, and the others."""
-    region: list[Formula] = []
-    outcome: list[Formula] = []
-    pending = [formula]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, And) or (isinstance(node, Or) and len(node.terms) == 1):
-            pending.extend(reversed(node.terms))
-        else:
-            (outcome if reads_outputs(node) else region).append(node)
-    return region, outcome

@@ -2,23 +2,29 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse, islice
+from operator import itemgetter
 
+import numpy as np
 from lark import Token
 
 from propc.speclang.affine import FIRST_OUTPUT
-from propc.speclang.errors import PropcError, Source, Span, did_you_mean
+from propc.speclang.errors import LimitError, PropcError, Source, Span, did_you_mean
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
+from propc.speclang.numbers import Ints
 from propc.speclang.parsing import Node, span_of
 from propc.speclang.spec import ARITHMETICS, Arithmetic, Run, Signature, Tensor
 
-_SCALAR = re.compile(r"[XY]_(?:0|[1-9][0-9]{0,8})")
+_SCALAR = re.compile(r"[XY]_[0-9]+")
 
 
 def span_within(source: Source, token: Token, word: str) -> Span:
     """The last place of `word` in a token that holds a whole run."""
-    start = (token.start_pos or 0) + max(0, token.rfind(f" {word} ") + 1)
+    start = (token.start_pos or 0) + max(token.rfind(f" {word} "), token.rfind(f" {word})")) + 1
     return Span(source, start, start + len(word))
 
 
@@ -27,7 +33,8 @@ class Declarations:
         self._source = source
         self.version = 1
         self.arithmetic: Arithmetic | None = None
-        self._scalars: set[str] = set()
+        self._scalars: dict[str, int] = {}
+        self._elements: dict[str, int] = {}  # Those met so far in runs of bounds.
         self._tensors: dict[str, tuple[int, tuple[int, ...]]] = {}  # First variable and shape.
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
@@ -47,11 +54,17 @@ class Declarations:
     def scalars(self, names: list[str], token: Token) -> None:
         if self.version != 1:
             raise self._error("VNN-LIB 2.0 declares variables in `declare-network` alone", token)
-        if not self._scalars.isdisjoint(names) or len(set(names)) < len(names):
-            name = next(name for name in names if name in self._scalars or names.count(name) > 1)
-            self._scalars.update(names)
+        before = len(self._scalars)
+        indices = np.fromstring(" ".join(names).replace("X_", "").replace("Y_", ""), np.int64, sep=" ")
+        is_output = np.frombuffer("".join(map(itemgetter(0), names)).encode(), "S1") == b"Y"
+        if indices.max() >= MAX_TENSOR_SIZE:
+            span = span_within(self._source, token, names[indices.argmax()])
+            raise LimitError(f"a query may have at most {MAX_TENSOR_SIZE:,} inputs, and as many outputs", span)
+        self._scalars.update(zip(names, (indices + FIRST_OUTPUT * is_output).tolist(), strict=True))
+        if len(self._scalars) < before + len(names):
+            added, counts = set(islice(self._scalars, before, None)), Counter(names)
+            name = next(name for name in names if name not in added or counts[name] > 1)
             raise PropcError(f"`{name}` is declared twice", span_within(self._source, token, name))
-        self._scalars.update(names)
 
     def network(self, command: Node) -> None:
         _, name, *parts, _ = command.children
@@ -100,7 +113,7 @@ class Declarations:
 
     def variable(self, name: str, indices: str, span: Span) -> int:
         if name in self._scalars and not indices:
-            return int(name[2:]) + (FIRST_OUTPUT if name[0] == "Y" else 0)
+            return self._scalars[name]
         if name not in self._tensors:
             raise PropcError(f"`{name}{indices}` is not declared", span, did_you_mean(name, self._tensors))
         variable, shape = self._tensors[name]
@@ -110,20 +123,19 @@ class Declarations:
             raise PropcError(f"`{name}{indices}` is not an element of the shape {list(shape)}", span, hint)
         return variable + sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(place))
 
-    def variables(self, words: Sequence[str], run: Token) -> list[int]:
+    def variables(self, words: Sequence[str], run: Token) -> Ints:
         """The variables of a run of bounds."""
-        if self._scalars.issuperset(words):
-            return [int(word[2:]) for word in words]
-        numbers = {}
-        for word in dict.fromkeys(words):
+        with suppress(KeyError):
+            return np.fromiter(map(self._scalars.__getitem__, words), np.int64, len(words))
+        for word in filterfalse(self._elements.__contains__, words):
             name, bracket, rest = word.partition("[")
             try:
                 if not re.fullmatch(r"(?:\[(?:[0-9]{1,9}(?:,[0-9]{1,9})*)?\])?", bracket + rest):
                     raise PropcError(f"`{word}` is not a variable")
-                numbers[word] = self.variable(name, bracket + rest, Span(self._source, 0, 0))
+                self._elements[word] = self.variable(name, bracket + rest, Span(self._source, 0, 0))
             except PropcError as error:
                 raise PropcError(error.message, span_within(self._source, run, word), error.hint) from None
-        return [numbers[word] for word in words]
+        return np.fromiter(map(self._elements.__getitem__, words), np.int64, len(words))
 
     def signature(self) -> Signature:
         if self.version == 1:
@@ -134,15 +146,13 @@ class Declarations:
         return Signature(tuple(self._inputs), tuple(self._outputs), runs if runs[1:] else (Run("", runs[0].model),))
 
     def _joined(self, letter: str) -> Tensor:
-        size = "".join(self._scalars).count(letter)
-        if size > MAX_TENSOR_SIZE:
-            raise PropcError(f"{self._source.name} declares more than {MAX_TENSOR_SIZE:,} `{letter}` variables")
-        names = [f"{letter}_{index}" for index in range(max(size, 1))]
-        if not self._scalars.issuperset(names):
-            missing = next(name for name in names if name not in self._scalars)
-            hint = "declare every input and output of the model, counting from 0"
-            raise PropcError(f"{self._source.name} does not declare `{missing}`", hint=hint)
-        return Tensor(letter.lower(), (size,))
+        variables = np.fromiter(self._scalars.values(), np.int64, len(self._scalars))
+        counts = np.bincount(variables[(variables >= FIRST_OUTPUT) == (letter == "Y")] % FIRST_OUTPUT, minlength=1)
+        for index in np.flatnonzero(counts != 1)[:1]:
+            problem = f"declares `{letter}_{index}` twice" if counts[index] else f"does not declare `{letter}_{index}`"
+            hint = "declare every input and output of the model once, counting from 0"
+            raise PropcError(f"{self._source.name} {problem}", hint=hint)
+        return Tensor(letter.lower(), (len(counts),))
 
 
 def _indices(text: str) -> tuple[int, ...]:

@@ -45,9 +45,7 @@ def meets_assertions(terms: Terms, assertions: Sequence[Part], dtype: FloatType,
             if node.type in ("TRUE", "FALSE"):
                 return node.type == "TRUE"
             return holds(terms.bounds(node), list(map(Fraction, x)), list(map(Fraction, y)))
-        head, *parts, _ = node.children
-        if head.type == "BOUNDED_AND":
-            return all(map(truth, [head, *parts]))
+        parts = node.children[1:-1]
         if node.data == "connective":
             return (all if parts[0] == "and" else any)(map(truth, parts[1:]))
         if node.data == "comparison":
