@@ -1,6 +1,6 @@
 """Whole-process times of `propc compile`: start-up, a large family, and a formula with a huge DNF.
 
-    python benchmarks/compiling.py QUERY.vnnlib
+python benchmarks/compiling.py QUERY.vnnlib
 """
 
 import statistics

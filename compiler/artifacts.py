@@ -21,6 +21,7 @@ from propc.compiler.vnnlib_export import format_query
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, format_suffix
 from propc.speclang.limits import MAX_QUERY_TERMS
+from propc.speclang.spec import check_exportable
 
 
 def checked_head(spec: CompiledSpec, circuit: Circuit) -> onnx.ModelProto:
@@ -35,6 +36,7 @@ def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, versio
     suffix, target = format_suffix(path), Path(path)
     if suffix not in (".onnx", ".npz", ".vnnlib"):
         raise PropcError(f"cannot tell the format of {path}", hint="end its name with .onnx, .npz or .vnnlib")
+    check_exportable(spec.arithmetic, spec.replay)
     if model is not None:
         models = Models(spec, model)
         if suffix == ".onnx":

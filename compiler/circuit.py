@@ -14,7 +14,7 @@ from propc.speclang.errors import PropcError
 from propc.speclang.family import Table
 from propc.speclang.formula import Atom
 from propc.speclang.limits import MAX_MATRIX_ENTRIES
-from propc.speclang.numbers import Array, Bools, Floats, Ints, Rationals, checked
+from propc.speclang.numbers import Array, Bools, Floats, Ints, Rationals
 
 _Row = tuple[Affine, bool, Table | None]
 
@@ -91,8 +91,8 @@ class Circuit:
             output_size=spec.output_size,
             entry_rows=np.repeat(np.arange(len(rows)), [len(row.terms) for row, _ in rows]),
             entry_columns=np.where(variables < FIRST_OUTPUT, variables, variables - FIRST_OUTPUT + inputs),
-            entries=Rationals.of(checked(coefficient) for row, _ in rows for _, coefficient in row.terms),
-            offsets=Rationals.of(checked(row.constant) * (place not in moving) for place, (_, row) in enumerate(rows)),
+            entries=Rationals.of(coefficient for row, _ in rows for _, coefficient in row.terms),
+            offsets=Rationals.of(row.constant * (place not in moving) for place, (_, row) in enumerate(rows)),
             strict=np.array([strict for _, strict, _ in numbering.leaves], np.bool_),
             gates=numbering.gates(),
             members=members,

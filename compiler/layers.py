@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ import numpy as np
 from propc.compiler import net
 from propc.compiler.circuit import check_entries
 from propc.speclang.numbers import Array, Floats, Ints
+
+_FLOOR = 1e-280
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,13 @@ def _with_sizes(array: Floats) -> Floats:
     return np.stack([array, np.abs(array)])
 
 
+def _floored(product: Floats, *factors: Floats) -> Floats:
+    """Rounding is relative only above underflow, so where that is near, every size gets a floor."""
+    if math.prod(float(np.min(factor[1], initial=1.0, where=factor[1] > 0)) for factor in factors) < _FLOOR:
+        product[1] += _FLOOR
+    return product
+
+
 def _check_size(rows: int, columns: int) -> None:
     check_entries(rows, columns, "a layer")
 
@@ -125,18 +135,23 @@ class _Form:
 
         def product(block: Floats) -> Floats:
             if block.ndim == 2 and groups == 1:
-                return pair * block[:, None, :]
+                return _floored(pair * block[:, None, :], pair, block)
             _check_size(groups * len(matrix), block.shape[-1])
             grouped = _matrix(block).reshape(2, groups, width, -1)
-            return np.asarray(pair[:, None] @ grouped).reshape(2, groups * len(matrix), -1)
+            return _floored((pair[:, None] @ grouped).reshape(2, groups * len(matrix), -1), pair, block)
 
         blocks = {first: product(block) for first, block in self.blocks.items()}
         return _Form(blocks, product(self.offset[:, :, None])[:, :, 0], self.roundings + width + 1)
 
     def scaled(self, factors: Floats) -> _Form:
         pair = _with_sizes(factors)
-        blocks = {first: b * (pair if b.ndim == 2 else pair[:, :, None]) for first, b in self.blocks.items()}
-        return _Form(blocks, self.offset * pair, self.roundings + 5)  # A factor may be a rounded quotient.
+        blocks = {
+            first: _floored(b * (pair if b.ndim == 2 else pair[:, :, None]), pair, b)
+            for first, b in self.blocks.items()
+        }
+        return _Form(
+            blocks, _floored(self.offset * pair, pair, self.offset), self.roundings + 5
+        )  # A factor may be a rounded quotient.
 
     def picked(self, picks: Array) -> _Form:
         """The elements at `picks`, and zero wherever a pick is out of range."""

@@ -37,11 +37,21 @@ def format_query(properties: Sequence[CompiledProperty], version: int | None, ar
     sort = arithmetic or "real"
     writer = _Writer(signature, version or (2 if needs_2 or sort != "real" else 1))
     assertions = writer.assertions([prop.cases[0] for prop in properties])
+    if sort != "real" and not _is_exact_in(assertions, sort):
+        message = f"a {sort} query would round this spec's numbers or sums, and so mean something else"
+        raise PropcError(message, hint="`--arithmetic real` writes a query over the reals")
     lines = [f"; Written by propc. sat means that a requirement of {_comment(properties)} fails."]
     if writer.rounded:
         lines.append(f"; Numbers without an exact decimal are rounded to {_DIGITS} digits, towards sat.")
     lines += ["", *writer.declarations(sort), "", *(f"(assert {assertion})" for assertion in assertions)]
     return "\n".join(lines) + "\n"
+
+
+def _is_exact_in(assertions: list[str], sort: str) -> bool:
+    text, dtype = " ".join(assertions), np.dtype(sort).type
+    with np.errstate(over="ignore"):
+        numbers = set(re.findall(r"(?<= )-?[0-9]+\.[0-9]+", text))
+        return not re.search(r"\([+*] ", text) and all(Fraction(n) == float(dtype(float(n))) for n in numbers)
 
 
 def _comment(properties: Sequence[CompiledProperty]) -> str:

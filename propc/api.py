@@ -139,11 +139,10 @@ def load(
         texts = {name: str(v.tolist() if isinstance(v, np.ndarray) else v) for name, v in (defines or {}).items()}
         text = read_source(path)
         source = parse_prop(text, texts, data) if suffix == ".prop" else parse_vnnlib(text, output_semantics)
-        compiled = compile_spec(source)
+        compiled = compile_spec(source := source.with_arithmetic(arithmetic))
     else:
         raise PropcError(f"cannot tell the format of {path}", hint="a spec ends in .prop, .vnnlib, .onnx or .npz")
-    if arithmetic:
-        compiled = replace(compiled, arithmetic=arithmetic, replay=None if arithmetic == "real" else compiled.replay)
+    compiled = replace(compiled, arithmetic=arithmetic or compiled.arithmetic)
     return Specification(compiled.select([properties] if isinstance(properties, str) else properties), path, source)
 
 

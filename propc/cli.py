@@ -35,6 +35,9 @@ _SEMANTICS = click.option(
     show_default=True,
     help="Whether a VNN-LIB file's output assertions describe the bad case or the good one.",
 )
+_ARITHMETIC = click.option(
+    "--arithmetic", type=click.Choice(["real", "float32", "float64"]), help="What a proof must cover."
+)
 _ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
 
 
@@ -82,7 +85,7 @@ def _takes_spec(command: Command) -> Command:
     @click.option(
         "--property", "properties", multiple=True, metavar="NAME", help="Take only this property. Repeatable."
     )
-    @click.option("--arithmetic", type=click.Choice(["real", "float32", "float64"]), help="What a proof must cover.")
+    @_ARITHMETIC
     @_SEMANTICS
     @wraps(command)
     def with_spec(spec: Path, **options: Any) -> None:
@@ -126,15 +129,17 @@ def compile_command(
 @commands.command()
 @click.argument("query", type=_FILE)
 @click.option("-o", "--output", type=_FILE, help="By default, the text goes to stdout.")
+@_ARITHMETIC
 @_SEMANTICS
-def vnnlib2prop(query: Path, output: Path | None, output_semantics: Any) -> None:
+def vnnlib2prop(query: Path, output: Path | None, arithmetic: Any, output_semantics: Any) -> None:
     """Translate the VNN-LIB file QUERY to a readable .prop spec."""
     from propc.compiler.passes import simplify_spec
     from propc.speclang.files import read_source, write_atomically
     from propc.speclang.spec_printer import format_spec
     from propc.speclang.vnnlib import parse_vnnlib
 
-    text = format_spec(simplify_spec(parse_vnnlib(read_source(query), output_semantics)))
+    spec = parse_vnnlib(read_source(query), output_semantics).with_arithmetic(arithmetic)
+    text = format_spec(simplify_spec(spec))
     if output:
         write_atomically({output: text.encode()}, [query])
     else:

@@ -35,7 +35,7 @@ def load_data(name: str, source: Any) -> Quantity:
         raise PropcError(f"{origin} is empty")
     if source.size > MAX_MATRIX_ENTRIES or source.ndim > MAX_TENSOR_AXES:
         raise LimitError(f"{origin} is past the limit of {MAX_MATRIX_ENTRIES:,} numbers in {MAX_TENSOR_AXES} axes")
-    return Quantity(source, is_index=source.dtype.kind in "iu", holds="numbers")
+    return Quantity(source, holds="numbers")
 
 
 def _numeric(array: Array, origin: str) -> Array:

@@ -80,14 +80,6 @@ def _kind(value: Value) -> str:
     return kinds.get(type(value), "a condition")
 
 
-def _is_index(value: Quantity, span: Span) -> bool:
-    if not value.is_index or value.shape:
-        return False
-    piecewise.demand_data(*value.flat)
-    constant = piecewise.constant_of(*value.flat)
-    return constant is not None and constant.denominator == 1
-
-
 class Evaluator:
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -95,6 +87,7 @@ class Evaluator:
         self.members: Members | None = None  # While a family is being read.
         self.used: set[str] = set()
         self._depth = 0
+        self._turns = 1  # Of the enclosing quantifiers together.
         self._rules: dict[str, Callable[[list[Any], Scope, Span], Value]] = {
             "number": lambda parts, _, span: Quantity.number(parse_number(parts[0], span)),
             "truth": lambda parts, _, span: TRUE if parts[0] == "true" else FALSE,
@@ -187,15 +180,24 @@ class Evaluator:
 
     def _bindings(self, binder: Node, scope: Scope) -> Iterator[Scope]:
         name, domain, condition = binder.children
-        items, before = self.quantity(domain, scope), self.algebra.work
+        items = self.domain(domain, scope)
+        turns, outer_turns, before = items.length(self.span(domain)), self._turns, self.algebra.work
         for done, item in enumerate(items.rows(self.span(domain)), 1):
             inner = scope.new_child({str(name): item})
             if condition is None or self.decide(condition, inner):
-                yield inner
+                self._turns = outer_turns * (turns if condition is None else 1)
+                try:
+                    yield inner
+                finally:
+                    self._turns = outer_turns
             # Refuse early what would take long to reach the limit. Later turns may well be cheaper.
-            spent = self.algebra.work - before
-            foreseen = spent * (items.shape[0] - done) // (4 * done) if spent > _WORTH_FORESEEING else 0
-            self.algebra.charge(0, self.span(binder), foreseen)
+            if (spent := self.algebra.work - before) > _WORTH_FORESEEING:
+                self.algebra.charge(0, self.span(binder), foreseen=spent * (outer_turns * turns - done) // (4 * done))
+
+    def domain(self, node: Node, scope: Scope) -> Quantity:
+        """What a `for` or a quantifier runs over. Whole numbers written in a list are indices."""
+        items = self.quantity(node, scope)
+        return replace(items, is_index=True) if node.data in ("list", "numbers") and items.is_whole else items
 
     def decide(self, condition: Node, scope: Scope) -> bool:
         formula = self.formula(condition, scope)
@@ -258,14 +260,31 @@ class Evaluator:
         left, negated, right = self.value(parts[0], scope), parts[1], parts[2]
         is_list = right.data == "list"  # Its items stay apart, since the ends of a range may differ in shape.
         items = self._quantities(right.children, scope) if is_list else list(self.quantity(right, scope).rows(span))
-        formula: Formula
-        if not isinstance(left, Quantity) or _is_index(left, span):
-            formula = Or(tuple(self._compare(left, "==", item, span) for item in items), span)
-        elif len(items) == 2 and right.data != "call":
-            ends = self._compare(left, ">=", items[0], span), self._compare(left, "<=", items[1], span)
-            formula = And(ends, span)
+
+        def listed() -> Formula:
+            return Or(tuple(self._compare(left, "==", item, span) for item in items), span)
+
+        def between() -> Formula:
+            return And((self._compare(left, ">=", items[0], span), self._compare(left, "<=", items[1], span)), span)
+
+        is_range = len(items) == 2 and right.data != "call"
+        if isinstance(left, Quantity) and (left.shape or left.reads_model):
+            if not is_range:
+                raise PropcError("for a real value, `in` takes a range `[low, high]`", self.span(right))
+            formula = between()
+        elif not isinstance(left, Quantity) or left.is_index or not is_range or all(item.is_index for item in items):
+            formula = listed()
         else:
-            raise PropcError("for a real value, `in` takes a range `[low, high]`", self.span(right))
+            # A parameter or a datum may be an index or a real value.
+            formula = between()
+            is_constant = not any(item.reads_model for item in items)
+            if (
+                is_constant
+                and all(q.is_whole for q in (left, *items))
+                and holds(formula, [], []) != holds(listed(), [], [])
+            ):
+                hint = "write `low <= e <= high` for a range, or `e == a or e == b` for a list"
+                raise PropcError(f"{left.integer(span)} is in this range, but not in this list", span, hint)
         return Not(formula, span) if negated else formula
 
     def _sum(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
@@ -342,6 +361,8 @@ class Evaluator:
             case "abs":
                 return self.algebra.extremum(True, [first, self.algebra.negate(first, span)], span)
             case "argmax" | "argmin":
+                if not first.array.size:
+                    raise PropcError(f"`{name}` of nothing has no value", span)
                 return Choice(first, name == "argmax")
             case "flatten":
                 return first.with_array(first.array.reshape(-1))

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from propc.speclang.affine import FIRST_DATUM, Affine
-from propc.speclang.numbers import Array, Floats, Ints, Rationals, exact_texts
+from propc.speclang.numbers import Array, Floats, Ints, Rationals, checked, exact_texts
 
 
 class DataNeeded(Exception):
@@ -61,10 +61,10 @@ class Table:
 
     def estimate(self, form: Affine) -> tuple[Floats, Floats]:
         """Each member's value of a form that reads only data, and a bound on its error."""
-        value = np.full(len(self.blocks[0]), float(form.constant))
+        value = np.full(len(self.blocks[0]), float(checked(form.constant)))
         size = np.abs(value)
         for variable, coefficient in form.terms:
-            term = self.nearest_columns[variable - FIRST_DATUM] * np.float64(coefficient)
+            term = self.nearest_columns[variable - FIRST_DATUM] * np.float64(checked(coefficient))
             value, size = value + term, size + np.abs(term)
         return value, size * ((len(form.terms) + 4) * 2.0**-52) + 1e-290
 

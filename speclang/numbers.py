@@ -31,6 +31,8 @@ def checked(value: Fraction, span: Span | None = None) -> Fraction:
     top, bottom = value.numerator.bit_length(), value.denominator.bit_length()
     if top - bottom > _LARGEST_EXPONENT:
         raise PropcError("this number is too large: the limit is 1e301", span)
+    if top and bottom - top > _LARGEST_EXPONENT:
+        raise PropcError("this number is too small: the limit is 1e-301", span)
     if max(top, bottom) > _MAX_BITS:
         raise PropcError(f"this number needs more than {MAX_NUMBER_DIGITS} digits", span)
     return value
@@ -80,7 +82,7 @@ class Rationals:
     def of(values: Iterable[Fraction]) -> Rationals:
         exact = list(values)
         text = np.array([format_number(value) for value in exact], object)
-        return Rationals(text, np.array([float(value) for value in exact], np.float64))
+        return Rationals(text, np.array([float(checked(value)) for value in exact], np.float64))
 
     @staticmethod
     def from_text(texts: Sequence[str]) -> Rationals:

@@ -305,7 +305,7 @@ class _Reader:
 
     def _family(self, binder: Node, body: list[Node], outer: Scope) -> tuple[tuple[Variant, ...], Family]:
         name, expression, condition = binder.children
-        domain, span = self.evaluator.quantity(expression, outer), self.span(binder)
+        domain, span = self.evaluator.domain(expression, outer), self.span(binder)
         members = self.evaluator.members = Members(domain, span)
 
         def scope() -> Scope:

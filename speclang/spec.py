@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, ONE, ZERO, Affine
-from propc.speclang.errors import Span
+from propc.speclang.errors import PropcError, Span
 from propc.speclang.family import Family
 from propc.speclang.formula import TRUE, Formula
 from propc.speclang.numbers import Floats
@@ -143,7 +143,14 @@ class Property:
 Arithmetic = Literal["real", "float32", "float64"]
 ARITHMETICS: tuple[Arithmetic, ...] = ("real", "float32", "float64")
 # Whether the model's flat inputs and outputs meet a query's assertions, in the query's own arithmetic.
+# Only a query of floats whose assertions compute has one; the exact formulas then just approximate it.
 Replay = Callable[[Floats, Floats], bool]
+
+
+def check_exportable(arithmetic: Arithmetic | None, replay: Replay | None) -> None:
+    if replay:
+        message = f"this query's assertions compute in {arithmetic}, and no export can keep that rounding"
+        raise PropcError(message, hint="`--arithmetic real` reads them over the reals")
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,3 +161,8 @@ class Spec:
     unused: Mapping[str, Span] = field(default_factory=dict)
     vnnlib_version: int | None = None
     replay: Replay | None = None
+
+    def with_arithmetic(self, arithmetic: Arithmetic | None) -> Spec:
+        if arithmetic in (None, self.arithmetic):
+            return self
+        return replace(self, arithmetic=arithmetic, replay=None)

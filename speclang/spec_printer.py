@@ -9,11 +9,12 @@ from functools import cache
 from propc.speclang.formula import Formula
 from propc.speclang.printer import Printer
 from propc.speclang.prop_syntax import reserved_words
-from propc.speclang.spec import Run, Signature, Spec, Tensor
+from propc.speclang.spec import Run, Signature, Spec, Tensor, check_exportable
 
 
 def format_spec(spec: Spec) -> str:
     """`spec` must be simplified."""
+    check_exportable(spec.arithmetic, spec.replay)
     signature = _with_prop_names(spec.properties[0].signature)
     lines = [f"arithmetic {spec.arithmetic}", "", *_declarations(signature)]
     runs = ", ".join(f"{run.name} of {run.model}" for run in signature.runs if run.name)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from propc.speclang import piecewise
-from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, Affine
 from propc.speclang.errors import LimitError, PropcError, Span
 from propc.speclang.formula import And, Bounds, Formula, Not
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_UNROLLED
@@ -48,6 +48,15 @@ class Quantity:
     @property
     def elements(self) -> Array:
         return self.array if self.holds == "scalars" else tensor(self.flat, self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return all((value := piecewise.constant_of(s)) is not None and value.denominator == 1 for s in self.flat)
+
+    @property
+    def reads_model(self) -> bool:
+        """Whether it depends on an input or an output."""
+        return self.holds != "numbers" and any(v < FIRST_DATUM for s in self.flat for v in piecewise.variables(s))
 
     def with_array(self, array: Array) -> Quantity:
         return Quantity(array, self.unit, self.is_index, self.holds)
@@ -92,6 +101,10 @@ def common_unit(operands: Iterable[Quantity], span: Span) -> str | None:
     return units[0] if units else None
 
 
+def _gives_index(operands: Sequence[Quantity]) -> bool:
+    return any(o.is_index for o in operands) and all(o.is_index or (not o.shape and o.is_whole) for o in operands)
+
+
 class TensorAlgebra:
     """Broadcasting arithmetic that counts its work, so that no text unrolls without limit."""
 
@@ -107,11 +120,19 @@ class TensorAlgebra:
 
     def _shape(self, operands: Sequence[Quantity], span: Span) -> tuple[int, ...]:
         shapes = list(dict.fromkeys(operand.shape for operand in operands))
+        if len(shapes) == 1:
+            return shapes[0]
+        listed = " and ".join(str(list(shape)) for shape in shapes)
         try:
-            return shapes[0] if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+            shape = np.broadcast_shapes(*shapes)
         except ValueError:
-            listed = " and ".join(str(list(shape)) for shape in shapes)
             raise PropcError(f"the shapes {listed} do not broadcast", span) from None
+        # As in `x[28, 28, 1] - image[28, 28]`, which would tie every pixel to many others without a word.
+        is_stretched = math.prod(shape) > max(map(math.prod, shapes))
+        if is_stretched and len({operand.reads_model for operand in operands}) > 1:
+            hint = "give both the same shape, or `flatten(...)` both"
+            raise PropcError(f"the shapes {listed} would both stretch, to {list(shape)}", span, hint)
+        return shape
 
     def elementwise(self, operation: Callable[..., Any], operands: Sequence[Quantity], span: Span) -> Array:
         shape = self._shape(operands, span)
@@ -134,12 +155,12 @@ class TensorAlgebra:
         self.charge(len(items) * items[0].array.size, span)
         alike = len({(item.holds, item.array.dtype) for item in items}) == 1
         array = np.stack([item.array if alike else item.elements for item in items])
-        is_index = any(item.is_index for item in items)
+        is_index = _gives_index(items)
         return Quantity(array, common_unit(items, span), is_index, items[0].holds if alike else "scalars")
 
     def add(self, terms: Sequence[Quantity], span: Span) -> Quantity:
         elements = self.elementwise(lambda *scalars: piecewise.total(scalars, span), terms, span)
-        return Quantity(elements, common_unit(terms, span), any(term.is_index for term in terms))
+        return Quantity(elements, common_unit(terms, span), _gives_index(terms))
 
     def negate(self, operand: Quantity, span: Span) -> Quantity:
         elements = self.elementwise(lambda scalar: piecewise.negate(scalar, span), [operand], span)
@@ -147,7 +168,7 @@ class TensorAlgebra:
 
     def multiply(self, left: Quantity, right: Quantity, span: Span) -> Quantity:
         elements = self.elementwise(lambda a, b: piecewise.multiply(a, b, span), [left, right], span)
-        return Quantity(elements, left.unit or right.unit, left.is_index or right.is_index)
+        return Quantity(elements, left.unit or right.unit, _gives_index([left, right]))
 
     def divide(self, left: Quantity, right: Quantity, span: Span) -> Quantity:
         inverse = self.elementwise(lambda scalar: piecewise.reciprocal(scalar, span), [right], span)
@@ -159,6 +180,7 @@ class TensorAlgebra:
             raise PropcError(f"`@` cannot multiply the shapes {list(a.shape)} and {list(b.shape)}", span)
         columns = np.moveaxis(a, -1, 0).reshape(b.shape[:1] + a.shape[:-1] + (1,) * (b.ndim - 1))
         rows = b.reshape(b.shape[:1] + (1,) * (a.ndim - 1) + b.shape[1:])
+        columns, rows = np.broadcast_arrays(columns, rows)
         products = self.multiply(left.with_array(columns), right.with_array(rows), span)
         return self.add(list(products.rows(span)), span)
 
@@ -166,7 +188,7 @@ class TensorAlgebra:
         if not options:
             raise PropcError(f"`{'max' if largest else 'min'}` of nothing has no value", span)
         elements = self.elementwise(lambda *row: piecewise.extremum(largest, row, span), options, span)
-        return Quantity(elements, common_unit(options, span), any(option.is_index for option in options))
+        return Quantity(elements, common_unit(options, span), _gives_index(options))
 
     def compare(self, left: Quantity, operator: str, right: Quantity, span: Span) -> Formula:
         """Holds when every element does; `a != b` is `not (a == b)`."""

@@ -49,15 +49,18 @@ def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -
     if not re.match(r"[A-Za-z_].*[0-9_]", name):  # No keyword holds a digit or an underscore.
         name = f"query_{name}"
     properties = to_properties(name, signature, assertions, output_semantics)
-    is_exact = arithmetic == "real" or output_semantics == "safe"
-    replay = None if is_exact else partial(meets_assertions, terms, written, np.dtype(arithmetic).type)
+    replay = None
+    if arithmetic != "real" and terms.computes:
+        if output_semantics == "safe":
+            raise PropcError(f"{source.name} computes in {arithmetic}, which cannot be read with safe semantics")
+        replay = partial(meets_assertions, terms, written, np.dtype(arithmetic).type)
     return Spec(properties, arithmetic, terms.spellings, vnnlib_version=declarations.version, replay=replay)
 
 
 def _declare(command: Part, terms: Terms) -> None:
     declarations = terms.declarations
     if isinstance(command, Token):
-        declarations.scalars(command.split()[1::3], command)
+        declarations.scalars(command.replace(")", " ").split()[1::3], command)
     elif command.data == "declaration":
         declarations.scalar(*(token for token in command.children if token.type == "NAME"))
     elif command.data == "network":
@@ -88,3 +91,5 @@ def _commands(tokens: Iterable[Token]) -> Iterator[list[Token]]:
             if command[0].type == "OPEN":
                 yield command
             command = []
+    if command:
+        yield command

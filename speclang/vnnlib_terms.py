@@ -24,6 +24,7 @@ class Terms:
     def __init__(self, source: Source, declarations: Declarations) -> None:
         self._source, self.declarations = source, declarations
         self.spellings: dict[Fraction, str] = {}
+        self.computes = False  # Whether any term has an operation that could round.
         # Boxes under an `or` repeat their bounds, so each distinct one gets a number and is decoded once.
         self._pieces: dict[str, int] = defaultdict(count().__next__)
         self._pieces_at: dict[int | None, bytes] = {}
@@ -112,6 +113,7 @@ class Terms:
             return Affine.variable(self.declarations.variable(node.children[0], "".join(node.children[1:]), span))
         operator = node.children[1]
         first, *rest = map(self.term, node.children[2:-1])
+        self.computes |= bool(rest)
         if operator == "+":
             return Affine.total([first, *rest])
         if operator == "-":

@@ -16,6 +16,7 @@ from propc.speclang.errors import PropcError
 
 _TURN_SECONDS = 1.0  # Properties take turns, so that a hard one cannot use up the time of the others.
 _MOST_AT_ONCE = 16
+_EMPTY_IN_REALS = "its region is empty over the reals, but the query's own rounding may admit points"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,9 @@ def decide(spec: CompiledSpec, models: Models, progress: list[Progress], deadlin
                 entry = waiting.popleft()
                 prop = entry.property.member(entry.member)
                 if not _check(prop, spec, models, options):
-                    entry.verdicts[:] = [Verdict("certified")] * len(entry.verdicts)
-                    entry.is_empty, entry.share_done = True, 1.0
+                    verdict = Verdict("unknown", reason=_EMPTY_IN_REALS) if spec.replay else Verdict("certified")
+                    entry.verdicts[:] = [verdict] * len(entry.verdicts)
+                    entry.is_empty, entry.share_done = not spec.replay, 1.0
                     continue
                 search = Search(Problem(spec, prop, models), entry, options.attack, spec.arithmetic)
             else:

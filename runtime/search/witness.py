@@ -1,5 +1,6 @@
 """Turns promising points into counterexamples, on the user's own model and in exact arithmetic."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -8,11 +9,12 @@ import numpy as np
 from propc.runtime.search.problem import Problem
 from propc.speclang.evaluation import holds, margins
 from propc.speclang.numbers import Array, Bools, Floats, Ints
-from propc.speclang.spec import scalings
+from propc.speclang.spec import Tensor, scalings
 
 _REPLAYS_PER_GOAL = 3
 _REPLAYS_PER_OFFER = 48
 _NEAR_ZERO = 1e-6
+_LARGEST = 10**300
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,13 +70,13 @@ class Witnesses:
         problem = self._problem
         fed, pinned = self._snap(point, box)
         output = problem.system.run(fed)
-        if not (np.isfinite(fed).all() and np.isfinite(output).all()):
-            self.saw_non_finite = True
-            return np.full(len(self._lowest), np.inf)
         offsets = problem.circuit.offsets.nearest
         rows, sizes = problem.on_outputs @ output + offsets, np.abs(problem.on_outputs) @ np.abs(output)
         if problem.on_inputs is not None:
             rows, sizes = rows + problem.on_inputs @ fed, sizes + np.abs(problem.on_inputs) @ np.abs(fed)
+        if not (np.isfinite(fed).all() and np.isfinite(output).all() and (sizes < 1e300).all()):
+            self.saw_non_finite = True
+            return np.full(len(self._lowest), np.inf)
         values, at_least = problem.from_rows(np.stack([rows, rows - _NEAR_ZERO * sizes], axis=1)).T
         suspects = [goal for goal in np.flatnonzero(at_least <= 0).tolist() if goal not in self.found]
         if suspects:
@@ -99,16 +101,22 @@ class Witnesses:
 
     def _confirm(self, goals: list[int], box: int, fed: Floats, pinned: dict[int, Fraction], output: Floats) -> None:
         case, signature, replay = self._problem.case, self._problem.signature, self._problem.replay
-        seen = [pinned.get(axis, Fraction(value)) for axis, value in enumerate(fed.tolist())]
-        x = tuple(v * std + mean for v, (mean, std) in zip(seen, scalings(signature.inputs), strict=True))
-        y = tuple(
-            Fraction(v) * std + mean
-            for v, (mean, std) in zip(output.tolist(), scalings(signature.outputs), strict=True)
-        )
+        rounded = _declared(list(map(Fraction, fed.tolist())), signature.inputs)
+        x = _declared([pinned.get(axis, Fraction(value)) for axis, value in enumerate(fed.tolist())], signature.inputs)
+        y = _declared(list(map(Fraction, output.tolist())), signature.outputs)
+        if max(map(abs, y)) > _LARGEST:
+            self.saw_non_finite = True
+            return
         if not (case.region.contains(x, box) and (replay is None or replay(fed, output))):
             return
         for goal in goals:
             formula = case.requirements[goal].formula
-            if not holds(formula, x, y):
+            if not (holds(formula, x, y) or (pinned and holds(formula, rounded, y))):
                 margin = margins([formula], np.array([x], object), np.array([y], object)).item()
                 self.found[goal] = Witness(x, y, box, fed, output, margin)
+
+
+def _declared(values: list[Fraction], tensors: Sequence[Tensor]) -> tuple[Fraction, ...]:
+    if not any(tensor.is_normalized for tensor in tensors):
+        return tuple(values)
+    return tuple(value * std + mean for value, (mean, std) in zip(values, scalings(tensors), strict=True))

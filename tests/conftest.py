@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import propc
+from propc.runtime.bounds.box_bounds import load_kernel
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernel():
+    """Compiling the kernel must not count against any test's time-out."""
+    load_kernel()
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Loads a spec from its text."""
+
+    def load_text(text, suffix=None, **options):
+        path = tmp_path / f"spec{suffix or ('.vnnlib' if text.lstrip()[:1] in '(;' else '.prop')}"
+        path.write_text(text, encoding="utf-8")
+        return propc.load(path, **options)
+
+    return load_text
