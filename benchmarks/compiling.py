@@ -4,22 +4,21 @@ python benchmarks/compiling.py QUERY.vnnlib
 """
 
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
+from measuring import PROPC, measure
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-PROPC = Path(sys.executable).with_name("propc")
 
 
 def seconds(*command: object) -> float:
-    started = perf_counter()
-    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-    return perf_counter() - started
+    run = measure(*command)
+    if run.stderr:
+        raise SystemExit(run.stderr)
+    return run.seconds
 
 
 def start_up(query: Path, scratch: Path) -> None:

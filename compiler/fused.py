@@ -166,8 +166,11 @@ def _compare(graph: onnx.ModelProto, spec: CompiledSpec, system: System, distinc
 def _queries(spec: CompiledSpec, distinct: Ints) -> Iterator[CompiledProperty]:
     margins = sum(prop.width for prop in spec.properties)
     signature, first = Signature((Tensor("X", (len(distinct),)),), (Tensor("Y", (margins,)),)), FIRST_OUTPUT
+    closed = np.zeros(len(distinct), np.bool_)
     for prop in spec.properties:
         boxes = tuple(box.for_model(prop.signature).take(distinct) for box in prop.cases[0].region.boxes)
+        # Not every verifier reads `<`. Closing the ends only adds points, as a margin of zero does.
+        boxes = tuple(replace(box, lower_open=closed, upper_open=closed) for box in boxes)
         own = range(first, first := first + prop.width)
         requirements = tuple(Requirement(Atom(Affine.variable(margin), strict=True)) for margin in own)
         yield CompiledProperty(prop.name, signature, (Case(Region(boxes), requirements),), None, prop.description)

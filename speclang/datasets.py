@@ -55,7 +55,9 @@ def _read_npy(path: StrPath) -> Array:
 
 def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
     """The line number and the trimmed cells of each row that is not blank, without empty cells at its end."""
-    reader = csv.reader(io.StringIO(read_source(path).text), skipinitialspace=True, strict=True)
+    text = read_source(path).text
+    delimiter = next((mark for mark in ",;\t" if mark in text), ",")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     known: dict[str, str] = {}  # Data repeats its values, so one text serves them all.
     try:

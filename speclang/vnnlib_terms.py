@@ -8,7 +8,7 @@ from itertools import count, pairwise
 import numpy as np
 from lark import Token
 
-from propc.speclang.affine import Affine
+from propc.speclang.affine import FIRST_OUTPUT, Affine
 from propc.speclang.errors import PropcError, Source, Span
 from propc.speclang.formula import FALSE, TRUE, And, Bounds, Formula, Not, Or
 from propc.speclang.limits import MAX_NUMBER_DIGITS
@@ -18,6 +18,8 @@ from propc.speclang.piecewise import compare, multiply, reciprocal
 from propc.speclang.vnnlib_declarations import Declarations, span_within
 
 Part = Node | Token
+
+_MOST_SPELLINGS = 256
 
 
 class Terms:
@@ -80,6 +82,8 @@ class Terms:
             doubtful = numbers
         for number in set(doubtful if max(map(len, numbers)) < MAX_NUMBER_DIGITS // 2 else numbers):
             parse_number(number, span_within(self._source, token, number))
+        for number in values.text[variables >= FIRST_OUTPUT][:_MOST_SPELLINGS].tolist():
+            self.spellings.setdefault(parse_number(number), number)
         span = self.span(token)
         return Bounds(variables, is_upper, np.zeros(len(names), np.bool_), self._typed(values, span), span)
 
