@@ -63,9 +63,9 @@ def _all(parts: Iterable[str]) -> str:
     return f"(and {' '.join(parts)})"
 
 
-def _any(disjuncts: Sequence[Sequence[str]]) -> list[str]:
+def _any(disjuncts: Sequence[Sequence[str]], always_or: bool = False) -> list[str]:
     """A disjunction of conjunctions, as assertions."""
-    if len(disjuncts) == 1:
+    if len(disjuncts) == 1 and not always_or:
         return list(disjuncts[0])
     return ["(or\n" + "".join(f"    {_all(parts)}\n" for parts in disjuncts) + ")"]
 
@@ -128,7 +128,9 @@ class _Writer:
             return [f"(>= {first} 1.0)", f"(<= {first} 0.0)"]
         if all(boxes == parts[0][0] for boxes, _ in parts):
             unsafe = [terms for _, disjuncts in parts for terms in disjuncts]
-            return _any(parts[0][0] if all(parts[0][0]) else [[]]) + _any(unsafe if all(unsafe) else [[]])
+            region = parts[0][0] if all(parts[0][0]) else [[]]
+            # After an `or` of boxes, some readers look for the outputs in a second `or` alone.
+            return _any(region) + (_any(unsafe, always_or=len(region) > 1) if all(unsafe) else [])
         self._count(sum(len(box) * len(unsafe) for boxes, unsafe in parts for box in boxes))
         disjuncts = [box + terms for boxes, unsafe in parts for box in boxes for terms in unsafe]
         return _any(disjuncts if all(disjuncts) else [[]])

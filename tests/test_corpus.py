@@ -9,6 +9,9 @@ import pytest
 from helpers import ACASXU, CORPUS, EXAMPLES, acasxu, cli, is_violated, meaning, needs_corpus
 
 import propc
+from propc.compiler.feasibility import can_hold
+from propc.compiler.passes import Simplifier
+from propc.speclang.formula import And, Not
 
 pytestmark = needs_corpus
 
@@ -72,6 +75,26 @@ def is_malformed(path):
     return "malformed" in path.parts or "v2_acc_nonlinear" in path.parts
 
 
+def is_within(spec, other):
+    """Whether `other` is violated wherever `spec` is, decided exactly."""
+
+    def violations(candidate):
+        for (case,) in (prop.cases for prop in candidate.compiled.members()):
+            for box in case.region.boxes:
+                yield box, And((case.region.condition, Not(And(tuple(r.formula for r in case.requirements)))))
+
+    def ends(box):
+        return box.lower.nearest.tolist(), box.upper.nearest.tolist()
+
+    return all(
+        can_hold(
+            Simplifier()(And((bad, *(Not(f) for b, f in violations(other) if ends(b) == ends(box))))), [box], 10**8
+        )
+        is False
+        for box, bad in violations(spec)
+    )
+
+
 def specs():
     """Every odd spec, and the smallest file of each benchmark family."""
     families = (
@@ -92,6 +115,9 @@ def test_specs_compile_and_survive_translation_and_export(tmp_path, path):
     cli("vnnlib2prop", path, "-o", tmp_path / "out.prop")
     spec.save(tmp_path / "out.onnx", check_torch=False)
     assert meaning(propc.load(tmp_path / "out.prop")) == expected == meaning(propc.load(tmp_path / "out.onnx"))
+    written = propc.load(spec.save(tmp_path / "out.vnnlib")[0])
+    if meaning(written) != expected:  # It was multiplied out, or its equal boxes were merged.
+        assert is_within(spec, written) and is_within(written, spec)
 
 
 def test_twins_compile_to_the_same_matrices():
