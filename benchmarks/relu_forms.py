@@ -7,19 +7,15 @@ The formula is ACAS Xu's property 3, a maximum of four rows, on 1,024 equal part
 
 import itertools
 import sys
-import warnings
 from pathlib import Path
 
+import lirpa
 import numpy as np
 import torch
 from torch import nn
 
 import propc
 from propc.compiler.system import Models
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import auto_lirpa_shim  # noqa: F401
-from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 
 # Each is `skip @ [a, b] + weights @ relu(inner @ [a, b])`.
 ENCODINGS = {
@@ -64,15 +60,10 @@ def main(folder: Path) -> None:
             layers = layers.followed_by(None, arrays["C_y"], arrays["d"]).layers
             modules = [module for layer in layers for module in (linear(layer.weight, layer.bias), nn.ReLU())][:-1]
             model = nn.Sequential(*modules, Maxima(2, encoding), Maxima(1, encoding))
-            bounded = BoundedModule(
-                model, lower[:1], bound_opts={"sparse_features_alpha": False, "conv_mode": "matrix"}
-            )
-            boxes = BoundedTensor(lower, PerturbationLpNorm(x_L=lower, x_U=upper))
-            bounds.append(bounded.compute_bounds((boxes,), method="CROWN", bound_upper=False)[0].detach())
+            bounds.append(lirpa.bounded(model, lower[:1])(lower, upper, "CROWN").detach())
         found = torch.cat(bounds)
         print(f"{name:58} {(found > 0).float().mean():6.1%} proved, mean bound {found.mean():.5f}")
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
     main(Path(sys.argv[1]))

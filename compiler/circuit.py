@@ -14,7 +14,7 @@ from propc.speclang.errors import PropcError
 from propc.speclang.family import Table
 from propc.speclang.formula import Atom
 from propc.speclang.limits import MAX_MATRIX_ENTRIES
-from propc.speclang.numbers import Array, Bools, Floats, Ints, Rationals
+from propc.speclang.numbers import Array, Bools, Floats, Ints, Rationals, float32_below
 
 _Row = tuple[Affine, bool, Table | None]
 
@@ -43,19 +43,13 @@ class MemberTables:
         result = np.empty((len(self.rows), len(self.roots)), np.float32)
         for offsets, (table, form) in zip(result, self.forms, strict=True):
             value, error = table.estimate(form)
-            offsets[:] = _float32_below(value - error)
-            unsure = np.flatnonzero(offsets != _float32_below(value + error))
+            offsets[:] = float32_below(value - error)
+            unsure = np.flatnonzero(offsets != float32_below(value + error))
             groups = table.groups({variable for variable, _ in form.terms}, unsure)
             exact = Rationals.of(table.fill(form, group[0]).constant for group in groups)
             for group, offset in zip(groups, exact.round(np.float32, up=False), strict=True):
                 offsets[group] = offset
         return np.ascontiguousarray(result.T)
-
-
-def _float32_below(values: Floats) -> Array:
-    with np.errstate(over="ignore"):
-        rounded = values.astype(np.float32)
-    return np.where(rounded > values, np.nextafter(rounded, np.float32(-np.inf)), rounded)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

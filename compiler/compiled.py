@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -98,6 +99,14 @@ class CompiledSpec:
 
     def members(self) -> Iterator[CompiledProperty]:
         return (prop.member(member) for prop in self.properties for member in range(prop.member_count))
+
+    def joined(self, others: Sequence[CompiledSpec]) -> CompiledSpec:
+        properties = tuple(prop for spec in (self, *others) for prop in spec.properties)
+        for name, count in Counter(prop.name for prop in properties).most_common(1):
+            if count > 1:
+                raise PropcError(f"two properties are named `{name}`")
+        models = tuple(dict.fromkeys(model for spec in (self, *others) for model in spec.models))
+        return replace(self, properties=properties, models=models)
 
     def select(self, names: Iterable[str]) -> CompiledSpec:
         """Only the named properties, in the spec's order; all of them if there is no name."""

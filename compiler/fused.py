@@ -51,11 +51,12 @@ def fuse(spec: CompiledSpec, models: Models) -> Fused:
             message = f"`{spec.properties[0].name}` and `{prop.name}` need different networks or share other inputs"
             raise PropcError(message, hint="choose one with `--property`")
     system = models.system(signature, shared)
-    if any(model.dtype != np.float32 for model in system.models):
-        raise PropcError("only a float32 model can be fused with a head")
+    models_run = [model for model in system.models if isinstance(model, Model) and model.dtype == np.float32]
+    if len(models_run) < len(system.models):
+        raise PropcError("only a float32 ONNX model can be fused with a head")
     distinct = np.unique(np.concatenate(system.feeds))
     circuit = Circuit.of(spec)
-    graph = _build(system, circuit, distinct)
+    graph = _build(system, models_run, circuit, distinct)
     helper.set_model_props(graph, {**{p.key: p.value for p in graph.metadata_props}, SPEC_KEY: dump_spec(spec)})
     _compare(graph, spec, system, distinct)
     return Fused(graph, spec, list(_queries(spec, distinct)))
@@ -91,14 +92,14 @@ def _prepared(model: Model, opset: int, prefix: str) -> onnx.ModelProto:
     return onnx.compose.add_prefix(proto, prefix, inplace=True)
 
 
-def _build(system: System, circuit: Circuit, distinct: Ints) -> onnx.ModelProto:
-    graph, opset = Graph(_DENSE_LIMIT, "propc/"), max(7, *(_opset(model.proto) for model in system.models))
+def _build(system: System, models: list[Model], circuit: Circuit, distinct: Ints) -> onnx.ModelProto:
+    graph, opset = Graph(_DENSE_LIMIT, "propc/"), max(7, *(_opset(model.proto) for model in models))
     prefixes = [f"{run.name or 'network'}." for run in system.signature.runs]
-    protos = [_prepared(model, opset, prefix) for model, prefix in zip(system.models, prefixes, strict=True)]
+    protos = [_prepared(model, opset, prefix) for model, prefix in zip(models, prefixes, strict=True)]
     keeps_input = len(protos) == len(protos[0].graph.input) == 1 and len(distinct) == circuit.input_size
     source = protos[0].graph.input[0] if keeps_input else batch_of("propc/input", len(distinct), 1)
     blocks = []
-    for model, proto, feed, order in zip(system.models, protos, system.feeds, system.orders, strict=True):
+    for model, proto, feed, order in zip(models, protos, system.feeds, system.orders, strict=True):
         if not keeps_input:
             parts = np.split(np.searchsorted(distinct, feed), np.cumsum(model.input_sizes[:-1], dtype=np.int64))
             for value, shape, picks in zip(proto.graph.input, model.input_shapes.values(), parts, strict=True):
@@ -110,9 +111,7 @@ def _build(system: System, circuit: Circuit, distinct: Ints) -> onnx.ModelProto:
         blocks.append(graph.pick(flat[0] if len(flat) == 1 else graph.add("Concat", *flat, axis=1), len(order), order))
     y, x = blocks[0] if len(blocks) == 1 else graph.add("Concat", *blocks, axis=1), ""
     if circuit.reads_inputs:
-        x = _flat(
-            graph, source, next(iter(system.models[0].input_shapes.values())) if keeps_input else (1, len(distinct))
-        )
+        x = _flat(graph, source, next(iter(models[0].input_shapes.values())) if keeps_input else (1, len(distinct)))
         x = graph.pick(x, len(distinct), np.searchsorted(distinct, np.concatenate(system.feeds)))
     add_head(graph, circuit, x, y)
 

@@ -20,7 +20,7 @@ Leaf = TypeVar("Leaf", bound=Hashable)
 
 @dataclass(frozen=True, slots=True)
 class Level:
-    """Independent two-way gates. Each appends a value, the maximum or minimum of two earlier ones."""
+    """Independent gates. Each appends a value, the minimum or maximum of two earlier ones. Minima come first."""
 
     left: Ints
     right: Ints
@@ -53,7 +53,7 @@ class Gates:
                 heapq.heappush(ready, (depth + 1, self.leaves + len(pairs)))
                 pairs.append((left, right, is_or))
             placed.append(ready[0])
-        groups = [by_depth[depth] for depth in sorted(by_depth)]
+        groups = [sorted(by_depth[depth], key=lambda pair: pairs[pair][2]) for depth in sorted(by_depth)]
         position = np.arange(self.leaves + len(pairs))
         position[[self.leaves + pair for group in groups for pair in group]] = position[self.leaves :].copy()
         table = np.array(pairs, np.int64).reshape(-1, 3)

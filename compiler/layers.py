@@ -128,6 +128,10 @@ class _Form:
     def identity(first: int, size: int) -> _Form:
         return _Form({first: np.ones((2, size))}, np.zeros((2, size)), 0)
 
+    @staticmethod
+    def constant(values: Floats) -> _Form:
+        return _Form({}, _with_sizes(values), 0)
+
     def times(self, matrix: Floats) -> _Form:
         """`matrix` applied to each consecutive group of as many elements as it has columns."""
         pair, width = _with_sizes(matrix), matrix.shape[1]
@@ -194,21 +198,60 @@ def _layer(forms: list[_Form]) -> Layer:
     return Layer(first, weight[0], offset[0], weight[1], offset[1], roundings)
 
 
+def _as_matrix(node: net.Conv, weight: Floats) -> Floats:
+    _check_size(node.size, math.prod(node.input_shape))
+    matrix, (channels, height, width) = np.zeros(node.output_shape + node.input_shape), node.output_shape
+    channel, row, column, depth, down, across = np.ix_(*map(np.arange, (*node.output_shape, *weight.shape[1:])))
+    source = channel // (channels // node.groups) * weight.shape[1] + depth
+    y = row * node.stride[0] - node.padding[0] + down * node.dilation[0]
+    x = column * node.stride[1] - node.padding[1] + across * node.dilation[1]
+    *places, values = np.broadcast_arrays(channel, row, column, source, y, x, weight[:, None, None])
+    inside = (places[4] >= 0) & (places[4] < node.input_shape[1]) & (places[5] >= 0) & (places[5] < node.input_shape[2])
+    matrix[tuple(axis[inside] for axis in places)] = values[inside]
+    return matrix.reshape(channels * height * width, -1)
+
+
 def fold_layers(network: net.Net) -> Layers:
     forms: dict[int, _Form] = {}
     layers: list[Layer] = []
     last_use = {source: place for place, node in enumerate(network.nodes) for source in net.sources(node)}
-    end = 0
+    weights, end = network.weights, network.nodes[0].size
+
+    def relu(form: _Form) -> _Form:
+        nonlocal end
+        layers.append(_layer([form]))
+        size = len(layers[-1].bias)
+        end += size
+        return _Form.identity(end - size, size)
+
+    def maximum(form: _Form, size: int) -> _Form:
+        """By halves, as `a + relu(b - a)`."""
+        while (rows := form.offset.shape[1] // size) > 1:
+            picks = np.arange((rows + 1) // 2 * size)
+            left, right = form.picked(picks), form.picked(picks + rows // 2 * size)
+            form = _total([left, relu(_total([right, left.scaled(-np.ones(len(picks)))]))])
+        return form
+
     for place, node in enumerate(network.nodes):
         match node:
-            case net.Input() | net.Relu():
-                layers += [_layer([forms[source]]) for source in net.sources(node)]
-                forms[place], end = _Form.identity(end, node.size), end + node.size
+            case net.Input():
+                forms[place] = _Form.identity(0, node.size)
+            case net.Relu():
+                forms[place] = relu(forms[node.source])
+            case net.Max():
+                forms[place] = maximum(forms[node.source], node.size)
             case net.Constant():
-                forms[place] = _Form({}, _with_sizes(network.weights[node.weight].ravel()), 0)
+                forms[place] = _Form.constant(weights[node.weight].ravel())
             case net.Dense():
-                weight = network.weights[node.weight]
+                weight = weights[node.weight]
                 forms[place] = forms[node.source].times(weight if node.transposed else weight.T)
+                if node.bias:
+                    forms[place] = _total([forms[place], _Form.constant(np.resize(weights[node.bias], node.size))])
+            case net.Conv():
+                forms[place] = forms[node.source].times(_as_matrix(node, weights[node.weight]))
+                if node.bias:
+                    bias = np.repeat(weights[node.bias], node.size // node.output_shape[0])
+                    forms[place] = _total([forms[place], _Form.constant(bias)])
             case net.Scale():
                 forms[place] = forms[node.source].scaled(network.weights[node.weight])
             case net.Sum():

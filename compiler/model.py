@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from propc.compiler.net import Net
+from propc.compiler.net import Net, Node
 from propc.compiler.onnx_import import import_net
 from propc.compiler.onnx_io import Session
 from propc.speclang.errors import PropcError, did_you_mean
@@ -46,6 +46,10 @@ class Model:
         if not all(node.size for node in net.nodes):
             raise PropcError(f"{self.origin} computes with an empty tensor")
         return net
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.net.nodes
 
     def run(self, point: Array) -> Floats:
         """The flat outputs for one flat input, cast to the model's input type."""

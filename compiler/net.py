@@ -3,10 +3,15 @@
 A node names earlier nodes by their place in `Net.nodes`, and weights by their key in `Net.weights`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
 
 from propc.speclang.numbers import Floats, Ints
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +33,23 @@ class Dense:
     source: int
     weight: str
     transposed: bool
+    bias: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Conv:
+    """A convolution in two dimensions, padded with zeros. Shapes are channels, height and width."""
+
+    size: int
+    source: int
+    weight: str
+    bias: str | None
+    input_shape: tuple[int, int, int]
+    output_shape: tuple[int, int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,7 +82,15 @@ class Relu:
     source: int
 
 
-Node = Input | Constant | Dense | Index | Sum | Scale | Relu
+@dataclass(frozen=True, slots=True)
+class Max:
+    """The source, cut into rows of `size`, reduced to the largest of each column."""
+
+    size: int
+    source: int
+
+
+Node = Input | Constant | Dense | Conv | Index | Sum | Scale | Relu | Max
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +107,44 @@ def sources(node: Node) -> tuple[int, ...]:
     return () if isinstance(node, Input | Constant) else (node.source,)
 
 
-def shifted(node: Node, by: int, prefix: str) -> Node:
-    """`node` as part of a larger net, which has `by` nodes before its own and prefixes its weights."""
-    if isinstance(node, Constant | Dense | Scale):
+def product(size: int, runs: Sequence[tuple[Sequence[Node], Ints, Ints]]) -> tuple[Node, ...]:
+    """Several nets side by side. Each is given with the inputs that it reads and the order of its outputs.
+
+    The weights of run k get the prefix `k.`, unless there is just one run.
+    """
+    if len(runs) == 1 and all(np.array_equal(picks, np.arange(len(picks))) for picks in runs[0][1:]):
+        return tuple(runs[0][0])
+    nodes: list[Node] = [Input(size)]
+    outputs = []
+    for run, (own, feed, order) in enumerate(runs):
+        start, prefix = len(nodes), f"{run}." if runs[1:] else ""
+        nodes += [Index(len(feed), (0,), feed), *(_shifted(node, start, prefix) for node in own[1:])]
+        nodes.append(Index(len(order), (len(nodes) - 1,), order))
+        outputs.append(len(nodes) - 1)
+    total = sum(len(order) for _, _, order in runs)
+    return (*nodes, Index(total, tuple(outputs), np.arange(total)))
+
+
+def product_weights(runs: Sequence[Mapping[str, T]]) -> Mapping[str, T]:
+    return (
+        {f"{k}.{name}": weight for k, own in enumerate(runs) for name, weight in own.items()} if runs[1:] else runs[0]
+    )
+
+
+def _shifted(node: Node, by: int, prefix: str) -> Node:
+    if isinstance(node, Constant | Dense | Conv | Scale):
         node = replace(node, weight=prefix + node.weight)
+    if isinstance(node, Dense | Conv) and node.bias:
+        node = replace(node, bias=prefix + node.bias)
+    return renumbered(node, lambda source: source + by)
+
+
+def renumbered(node: Node, place: Callable[[int], int]) -> Node:
     if isinstance(node, Index | Sum):
-        return replace(node, sources=tuple(source + by for source in node.sources))
-    return node if isinstance(node, Input | Constant) else replace(node, source=node.source + by)
+        return replace(node, sources=tuple(map(place, node.sources)))
+    return node if isinstance(node, Input | Constant) else replace(node, source=place(node.source))
+
+
+def weight_names(node: Node) -> list[str]:
+    names = [node.weight] if isinstance(node, Constant | Dense | Conv | Scale) else []
+    return [*names, node.bias] if isinstance(node, Dense | Conv) and node.bias else names

@@ -9,9 +9,9 @@ from propc.compiler.compiled import CompiledSpec
 from propc.compiler.gates import Gates
 from propc.compiler.onnx_graph import Graph
 from propc.compiler.onnx_io import Session
+from propc.compiler.relu_form import relu_stages
 from propc.compiler.storage import dump_spec
 from propc.speclang.errors import PropcError
-from propc.speclang.limits import MAX_HEAD_LEVELS
 from propc.speclang.numbers import Array, Ints
 
 SPEC_KEY = "propc.spec"
@@ -76,31 +76,10 @@ def _finite(numbers: Array) -> Array:
 
 
 def _gates(graph: Graph, values: str, gates: Gates) -> str:
-    """max(a, b) = a + relu(b - a) and min(a, b) = a - relu(a - b). Rounding cannot flip their sign.
-
-    `a` skips the ReLU. Sent through one, as a plain chain of layers would need, it loosens bounds.
-    """
+    for stage in relu_stages(gates):
+        excess = graph.add("Relu", graph.linear(values, *stage.differences))
+        values = graph.add("Add", graph.pick(values, stage.width, stage.kept), graph.linear(excess, *stage.steps))
     levels, roots = gates.schedule
-    if len(levels) > MAX_HEAD_LEVELS:
-        raise PropcError(f"the graph would be deeper than the limit of {MAX_HEAD_LEVELS} ReLU layers")
-    kept: list[Ints] = [roots]  # Which values each level must hand on, from the last level back.
-    firsts = gates.leaves + np.cumsum([0, *(len(level.left) for level in levels)])
-    for level, first in zip(levels[::-1], firsts[-2::-1], strict=True):
-        kept.append(np.unique(np.concatenate([kept[-1][kept[-1] < first], level.left, level.right])))
-    held, kept = np.arange(gates.leaves), kept[-2::-1]
-    for level, first, wanted in zip(levels, firsts, kept, strict=False):
-        count, sign = len(level.left), np.where(level.is_max, 1, -1).astype(np.float32)
-        pairs = np.searchsorted(held, np.stack([level.right, level.left], axis=1)).ravel()
-        rows, entries = np.repeat(np.arange(count), 2), np.stack([sign, -sign], axis=1).ravel()
-        distinct = np.repeat(level.left != level.right, 2)
-        excess = graph.add(
-            "Relu", graph.linear(values, (count, len(held)), rows[distinct], pairs[distinct], entries[distinct])
-        )
-        new = np.flatnonzero(wanted >= first)
-        bases = wanted.copy()
-        bases[new] = level.left[wanted[new] - first]
-        step = graph.linear(excess, (len(wanted), count), new, wanted[new] - first, sign[wanted[new] - first])
-        values, held = (graph.add("Add", graph.pick(values, len(held), np.searchsorted(held, bases)), step), wanted)
     return values if levels else graph.pick(values, gates.leaves, roots)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, Union
 
 import numpy as np
 import onnx
@@ -19,14 +21,24 @@ from propc.speclang.files import StrPath
 from propc.speclang.numbers import Array, Floats, Ints
 from propc.speclang.spec import Signature
 
-ModelSource = StrPath | onnx.ModelProto
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from propc.compiler.torch_model import TorchModel
+
+    AnyModel = Model | TorchModel
+
+ModelSource = Union[StrPath, onnx.ModelProto, "Module"]
 ModelSources = ModelSource | Mapping[str, ModelSource]
 
 
 class Models:
-    """The files or graphs that a user gave, matched with the models that a spec names."""
+    """The files, graphs or modules that a user gave, matched with the models that a spec names.
 
-    def __init__(self, spec: CompiledSpec, given: ModelSources) -> None:
+    `input_shape` is that of one sample for a module, where the spec's own does not fit.
+    """
+
+    def __init__(self, spec: CompiledSpec, given: ModelSources, input_shape: Sequence[int] | None = None) -> None:
         sources = dict(given) if isinstance(given, Mapping) else {"": given}
         needed = list(dict.fromkeys(run.model for prop in spec.properties for run in prop.signature.runs))
         if len(needed) == len(sources) == 1 and ("" in sources or len(spec.models) == 1):
@@ -37,8 +49,8 @@ class Models:
             raise PropcError(problem, hint=did_you_mean(name, spec.models) or usage)
         for name in (name for name in needed if name not in sources):
             raise PropcError(f"no file is given for the model `{name}`" if name else "no model is given", hint=usage)
-        self._protos = {name: _read(sources[name]) for name in needed}
-        self._models: dict[tuple[str, tuple[str, ...]], Model] = {}
+        self._sources, self._input_shape = sources, input_shape
+        self._models: dict[tuple[str, tuple[str, ...]], AnyModel] = {}
         self._systems: dict[tuple[int, bytes | None], System] = {}
         for prop in spec.properties:
             self.system(prop.signature)
@@ -50,25 +62,32 @@ class Models:
             for number, run in enumerate(signature.runs):
                 hidden = tuple(t.hidden for t in signature.outputs if t.run == number and t.hidden)
                 if (run.model, hidden) not in self._models:
-                    self._models[run.model, hidden] = Model(*self._protos[run.model], hidden)
+                    self._models[run.model, hidden] = open_model(
+                        self._sources[run.model], signature.of_run(number), self._input_shape, hidden
+                    )
                 models.append(self._models[run.model, hidden])
             self._systems[key] = System(signature, models, shared)
         return self._systems[key]
 
 
-def _read(source: ModelSource) -> tuple[onnx.ModelProto, str]:
+def open_model(
+    source: ModelSource, signature: Signature, input_shape: Sequence[int] | None, hidden: tuple[str, ...] = ()
+) -> AnyModel:
     if isinstance(source, onnx.ModelProto):
-        return source, "the model"
-    if not isinstance(source, str | os.PathLike):
-        hint = "export a torch module with `torch.onnx.export` first"
-        raise PropcError(f"a model is an ONNX file or an `onnx.ModelProto`, not a {type(source).__name__}", hint=hint)
-    return read_onnx(source), str(source)
+        return Model(source, "the model", hidden)
+    if isinstance(source, str | os.PathLike):
+        return Model(read_onnx(source), str(source), hidden)
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+        from propc.compiler.torch_model import TorchModel, sample_shapes
+
+        return TorchModel(source, sample_shapes(signature, input_shape), hidden)
+    raise PropcError(f"a model is an ONNX file or graph, or a torch module, and not a {type(source).__name__}")
 
 
 class System:
     """With `shared`, input i is read from input `shared[i]`."""
 
-    def __init__(self, signature: Signature, models: Sequence[Model], shared: Ints | None) -> None:
+    def __init__(self, signature: Signature, models: Sequence[AnyModel], shared: Ints | None) -> None:
         self.signature, self.models = signature, models
         self.dtype = np.float32 if any(model.dtype == np.float32 for model in models) else np.float64
         self.orders = [_output_order(signature.of_run(run), model) for run, model in enumerate(models)]
@@ -76,28 +95,18 @@ class System:
         self.feeds = np.split(inputs, np.cumsum([sum(model.input_sizes) for model in models[:-1]], dtype=np.int64))
 
     def run(self, point: Array) -> Floats:
-        """The outputs of the user's own models, in ONNX Runtime."""
+        """The outputs of the user's own models."""
         runs = zip(self.models, self.feeds, self.orders, strict=True)
         return np.concatenate([model.run(point[feed])[order] for model, feed, order in runs])
 
     @cached_property
+    def nodes(self) -> tuple[net.Node, ...]:
+        runs = zip((model.nodes for model in self.models), self.feeds, self.orders, strict=True)
+        return net.product(self.signature.input_size, list(runs))
+
+    @cached_property
     def net(self) -> net.Net:
-        if (
-            all(np.array_equal(picks, np.arange(len(picks))) for picks in self.feeds + self.orders)
-            and not self.models[1:]
-        ):
-            return self.models[0].net
-        nodes: list[net.Node] = [net.Input(self.signature.input_size)]
-        weights: dict[str, Floats] = {}
-        outputs = []
-        for run, (model, feed, order) in enumerate(zip(self.models, self.feeds, self.orders, strict=True)):
-            start, prefix = len(nodes), f"{self.signature.runs[run].name}."
-            nodes += [net.Index(len(feed), (0,), feed), *(net.shifted(n, start, prefix) for n in model.net.nodes[1:])]
-            nodes.append(net.Index(len(order), (len(nodes) - 1,), order))
-            weights |= {prefix + name: weight for name, weight in model.net.weights.items()}
-            outputs.append(len(nodes) - 1)
-        size = self.signature.output_size
-        return net.Net((*nodes, net.Index(size, tuple(outputs), np.arange(size))), weights)
+        return net.Net(self.nodes, net.product_weights([model.net.weights for model in self.models]))
 
     @cached_property
     def layers(self) -> Layers:
@@ -108,21 +117,21 @@ class System:
         return layers
 
     def check_import(self, layers: Layers, points: Floats) -> None:
-        """Raise unless `layers` match ONNX Runtime at each row of `points`, up to rounding."""
+        """Raise unless `layers` match the original at each row of `points`, up to rounding."""
         origin = " and ".join(dict.fromkeys(model.origin for model in self.models))
         with np.errstate(all="ignore"):
             points = points.astype(self.dtype).astype(np.float64)
             original = np.array([self.run(point) for point in points]).T
             imported, values = layers.forward(points.T)
             if imported.shape != original.shape:
-                raise PropcError(f"the import of {origin} has other outputs than ONNX Runtime gives")
+                raise PropcError(f"the import of {origin} has other outputs than the original")
             wrong = (np.abs(imported - original) > _float32_error(layers, values)) & np.isfinite(original)
         if wrong.any():
             gap = np.abs(imported - original)[wrong].max()
-            raise PropcError(f"the import of {origin} differs from ONNX Runtime by {gap:.3g}, so it is not used")
+            raise PropcError(f"the import of {origin} differs from the original by {gap:.3g}, so it is not used")
 
 
-def _output_order(signature: Signature, model: Model) -> Ints:
+def _output_order(signature: Signature, model: AnyModel) -> Ints:
     """Where each declared output lies among the model's. Raises unless the declarations fit the model."""
     hidden = [tensor for tensor in signature.outputs if tensor.hidden]
     visible = model.output_sizes[: len(model.output_sizes) - len(hidden)]

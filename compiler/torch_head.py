@@ -1,74 +1,128 @@
-"""The torch back end: margins as a min/max module."""
+"""The torch back end: margins as a module of minima and maxima, or of ReLUs."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from propc.compiler.circuit import Circuit
-from propc.compiler.gates import Level
+from propc.compiler.circuit import Circuit, check_entries
+from propc.compiler.gates import Gates
+from propc.compiler.relu_form import Sparse, relu_stages
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array
 
 
-class _Gates(nn.Module):
-    left: Tensor
-    right: Tensor
-    is_max: Tensor
+class _Fixed(nn.Module):
+    """Holds arrays as buffers, so that they move with the module and never train."""
 
-    def __init__(self, level: Level) -> None:
+    def __init__(self, **arrays: Array | None) -> None:
         super().__init__()
-        self.register_buffer("left", torch.tensor(level.left))
-        self.register_buffer("right", torch.tensor(level.right))
-        self.register_buffer("is_max", torch.tensor(level.is_max))
+        for name, array in arrays.items():
+            self.register_buffer(name, None if array is None else torch.tensor(array))
+
+
+class _Level(_Fixed):
+    min_left: Tensor
+    min_right: Tensor
+    max_left: Tensor
+    max_right: Tensor
 
     def forward(self, values: Tensor) -> Tensor:
-        left, right = values[:, self.left], values[:, self.right]
-        gates = torch.where(self.is_max, torch.maximum(left, right), torch.minimum(left, right))
-        return torch.cat([values, gates], dim=1)
+        sides = (torch.min, self.min_left, self.min_right), (torch.max, self.max_left, self.max_right)
+        gates = (f(values.index_select(1, a), values.index_select(1, b)) for f, a, b in sides if a.numel())
+        return torch.cat([values, *gates], dim=1)
 
 
-class MarginHead(nn.Module):
+class _Pick(_Fixed):
+    picks: Tensor
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.index_select(1, self.picks)
+
+
+class _Stage(_Fixed):
+    kept: Tensor
+    differences: Tensor | None
+    steps: Tensor
+
+    def forward(self, values: Tensor) -> Tensor:
+        kept = values @ _like(self.kept, values)
+        if self.differences is None:
+            return kept
+        return kept + (values @ _like(self.differences, values)).relu() @ _like(self.steps, values)
+
+
+def _like(constant: Tensor, values: Tensor) -> Tensor:
+    return constant if constant.dtype == values.dtype else constant.to(values.dtype)
+
+
+def min_max_gates(gates: Gates) -> nn.Module:
+    """From batch by leaves to batch by roots. It is monotone, so it also takes lower bounds to lower bounds."""
+    levels, roots = gates.schedule
+    modules = [
+        _Level(
+            min_left=a.left[~a.is_max],
+            min_right=a.right[~a.is_max],
+            max_left=a.left[a.is_max],
+            max_right=a.right[a.is_max],
+        )
+        for a in levels
+    ]
+    is_plain = not levels and np.array_equal(roots, np.arange(gates.leaves))
+    return nn.Sequential(*modules, *([] if is_plain else [_Pick(picks=roots)]))
+
+
+def _relu_gates(gates: Gates) -> nn.Module:
+    def dense(matrix: Sparse) -> Array:
+        check_entries(*matrix.shape, "a layer of the head")
+        result = np.zeros(matrix.shape[::-1], np.float32)
+        result[matrix.columns, matrix.rows] = matrix.entries
+        return result
+
+    def picking(picks: Array, width: int) -> Array:
+        return dense(Sparse((len(picks), width), np.arange(len(picks)), picks, np.ones(len(picks))))
+
+    stages = [
+        _Stage(kept=picking(stage.kept, stage.width), differences=dense(stage.differences), steps=dense(stage.steps))
+        for stage in relu_stages(gates)
+    ]
+    return nn.Sequential(*stages or [_Stage(kept=picking(gates.schedule[1], gates.leaves), differences=None)])
+
+
+class MarginHead(_Fixed):
     """`head(y, x=None, member=None)` gives batch by requirements, in `y`'s dtype. It has no parameters."""
 
     on_inputs: Tensor | None
     on_outputs: Tensor
     offsets: Tensor
-    roots: Tensor
-    member_rows: Tensor | None
+    member_rows: Tensor
     member_offsets: Tensor
+    member_roots: Tensor | None
 
-    def __init__(self, circuit: Circuit) -> None:
-        super().__init__()
-        on_inputs, on_outputs = circuit.matrices()
-        (levels, roots), members = circuit.gates.schedule, circuit.members
-        buffers = {
-            "on_inputs": on_inputs,
-            "on_outputs": on_outputs,
-            "offsets": circuit.offsets.nearest,
-            "roots": roots[members.roots] if members else roots,
-            "member_rows": members and members.rows,
-            "member_offsets": members and members.offsets(),
-        }
-        for name, array in buffers.items():
-            self.register_buffer(name, None if array is None else torch.tensor(array))
-        self.levels = nn.Sequential(*map(_Gates, levels))
+    def __init__(self, circuit: Circuit, *, relu: bool = False) -> None:
+        (on_inputs, on_outputs), members = circuit.matrices(), circuit.members
+        super().__init__(
+            on_inputs=None if on_inputs is None else on_inputs.T.copy(),
+            on_outputs=on_outputs.T.copy(),
+            offsets=circuit.offsets.nearest,
+            member_rows=members.rows if members else None,
+            member_offsets=members.offsets() if members else None,
+            member_roots=members.roots if members else None,
+        )
+        self.gates = (_relu_gates if relu else min_max_gates)(circuit.gates)
 
     def forward(self, y: Tensor, x: Tensor | None = None, member: Tensor | None = None) -> Tensor:
-        products = _times(y, self.on_outputs, "y")
+        rows = _times(y, self.on_outputs, "y") + _like(self.offsets, y)
         if self.on_inputs is not None:
             if x is None:
                 raise PropcError("this spec reads inputs", hint="call `head(y, x)`")
-            products = products + _times(x, self.on_inputs, "x")
-        return self.from_products(products, member)
-
-    def from_products(self, products: Tensor, member: Tensor | None) -> Tensor:
-        """Margins from `C_y y + C_x x`. This is monotone, so it also takes lower bounds to lower bounds."""
-        rows = products + self.offsets.to(products)
-        if self.member_rows is None:
-            return self.levels(rows)[:, self.roots]  # type: ignore[no-any-return]
+            rows = rows + _times(x, self.on_inputs, "x")
+        if self.member_roots is None:
+            margins: Tensor = self.gates(rows)
+            return margins
         if member is None:
             raise PropcError("this spec has a family", hint="pass `member`, with an index for each sample")
-        rows = rows.index_add(1, self.member_rows, self.member_offsets[member].to(rows))
-        return torch.gather(self.levels(rows), 1, self.roots[member])
+        rows = rows.index_add(1, self.member_rows, _like(self.member_offsets[member], rows))
+        return torch.gather(self.gates(rows), 1, self.member_roots[member])
 
     def margins(self, x: Array, y: Array, member: Array) -> Array:
         margins: Tensor = self(torch.tensor(y), torch.tensor(x), torch.tensor(member))
@@ -76,7 +130,7 @@ class MarginHead(nn.Module):
 
 
 def _times(batch: Tensor, matrix: Tensor, name: str) -> Tensor:
-    if batch.shape[1:].numel() != matrix.shape[1] or not batch.is_floating_point():
+    if batch.shape[1:].numel() != len(matrix) or not batch.is_floating_point():
         found = f"{batch.dtype} of shape {list(batch.shape)}"
-        raise PropcError(f"`{name}` must be a batch of {matrix.shape[1]} floats each, and it is {found}")
-    return batch.reshape(len(batch), matrix.shape[1]) @ matrix.to(batch).T
+        raise PropcError(f"`{name}` must be a batch of {len(matrix)} floats each, and it is {found}")
+    return (batch if batch.ndim == 2 else batch.reshape(len(batch), -1)) @ _like(matrix, batch)

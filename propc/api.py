@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from propc.compiler.compiled import CompiledSpec, compile_spec
 from propc.compiler.equivalence import check_margins
 from propc.compiler.lint import Finding, lint
 from propc.compiler.matrices import load_npz, spec_matrices
+from propc.properties import Compilable
 from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source, write_atomically
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from propc.runtime.search.decide import Options
 
 
-class Specification:
+class Specification(Compilable):
     """A compiled spec, as `propc.load` returns it."""
 
     def __init__(self, compiled: CompiledSpec, path: StrPath, source: Spec | None) -> None:
@@ -40,6 +41,9 @@ class Specification:
 
     def __repr__(self) -> str:
         return f"<propc spec {self._path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"
+
+    def compiled_for(self, model: ModelSources, input_shape: Sequence[int] | None = None) -> CompiledSpec:
+        return self.compiled
 
     @property
     def properties(self) -> list[str]:
@@ -61,11 +65,11 @@ class Specification:
         """The arrays of an `.npz` export."""
         return spec_matrices(self.compiled, self._circuit)
 
-    def head(self) -> MarginHead:
+    def head(self, *, relu: bool = False) -> MarginHead:
         """A `torch.nn.Module` from the model's outputs to margins, compared with the spec's own evaluation."""
         from propc.compiler.torch_head import MarginHead
 
-        head = MarginHead(self._circuit)
+        head = MarginHead(self._circuit, relu=relu)
         check_margins(self.compiled, self._circuit, "the torch head", head.margins)
         return head
 
@@ -102,14 +106,15 @@ class Specification:
                 findings.append(Finding("error", error))
         return findings
 
-    def bounds(self, model: ModelSources, method: str = "CROWN") -> dict[str, Array]:
-        """For each property, floating-point lower bounds on its margins, without splitting. They prove nothing."""
+    def bounds(
+        self, model: ModelSources, method: str = "CROWN", input_shape: Sequence[int] | None = None
+    ) -> dict[str, Array]:
+        """For each property or member, floating-point lower bounds on its margins, without splitting."""
         from propc.compiler.system import Models
-        from propc.runtime.bounds.margins import lower_margins
         from propc.runtime.bounds.propagation import method_named
+        from propc.runtime.training.certification import member_margins
 
-        models, chosen = Models(self.compiled, model), method_named(method)
-        return {prop.name: lower_margins(prop, models, chosen) for prop in self.compiled.members()}
+        return member_margins(self.compiled, Models(self.compiled, model, input_shape), method_named(method))
 
 
 def load(
@@ -147,18 +152,22 @@ def load(
 
 
 def certify(
-    spec: Specification | StrPath,
+    spec: Compilable | StrPath,
     model: ModelSources,
     *,
     timeout: float | None = DEFAULT_TIMEOUT,
     attack: bool = True,
     progress: bool = False,
+    input_shape: Sequence[int] | None = None,
 ) -> Report:
-    """Prove each requirement or find a counterexample. `model` is ONNX: a file, a graph, or those by name."""
+    """Prove each requirement or find a counterexample. `model` is ONNX or a torch module, or those by name."""
     from propc.runtime.search.decide import Options
 
-    opener = (lambda: spec) if isinstance(spec, Specification) else partial(load, spec)
-    return run_search(opener, model, Deadline(timeout), Options(attack), progress)
+    if not isinstance(spec, Compilable):
+        return run_search(partial(load, spec), model, Deadline(timeout), Options(attack), progress, input_shape)
+    deadline, compiled = Deadline(timeout), spec.compiled_for(model, input_shape)
+    opened = spec if isinstance(spec, Specification) else Specification(compiled, "", None)
+    return run_search(lambda: opened, model, deadline, Options(attack), progress, input_shape or spec.input_shape)
 
 
 def run_search(
@@ -167,6 +176,7 @@ def run_search(
     deadline: Deadline,
     options: Options,
     show_progress: bool,
+    input_shape: Sequence[int] | None = None,
 ) -> Report:
     """Reading the spec and the model counts against the deadline too."""
     from propc.compiler.system import Models
@@ -180,7 +190,7 @@ def run_search(
 
     def job() -> None:
         opened.append(open_spec())
-        decide(opened[0].compiled, Models(opened[0].compiled, model), entries, deadline, options)
+        decide(opened[0].compiled, Models(opened[0].compiled, model, input_shape), entries, deadline, options)
 
     with search_bar(entries, show_progress) as tick:
         deadline.run(job, tick)

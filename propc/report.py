@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
@@ -13,20 +13,15 @@ from typing import TypeVar
 import numpy as np
 
 from propc.compiler.compiled import CompiledProperty
-from propc.runtime.search.outcomes import Outcome, Progress, Verdict
+from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
 from propc.runtime.search.witness import Witness
 from propc.speclang.evaluation import holds
 from propc.speclang.numbers import Floats
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Signature, Spec, Tensor, scalings
 
-_WORST_FIRST: tuple[Outcome, ...] = ("violated", "timeout", "unknown", "certified")
 _MOST_LISTED = 24  # Properties, requirements or values. Past this, the text gives counts and the first few.
 _REAL_ONLY = "Proofs are real-only: they cover exact arithmetic on the model's weights, not its rounding."
-
-
-def _worst(outcomes: Iterable[Outcome]) -> Outcome:
-    return min(outcomes, key=_WORST_FIRST.index, default="timeout")
 
 
 def _plain(text: str) -> str:
@@ -169,7 +164,7 @@ class PropertyReport:
 
     @property
     def outcome(self) -> Outcome:
-        return _worst(verdict.outcome for verdict in self._verdicts)
+        return worst(verdict.outcome for verdict in self._verdicts)
 
     @property
     def requirements(self) -> list[RequirementReport]:
@@ -205,12 +200,12 @@ class PropertyReport:
 def _first_few(items: Sequence[Item], most: int = _MOST_LISTED) -> Sequence[Item]:
     if len(items) <= most:
         return items
-    return sorted(items, key=lambda item: _WORST_FIRST.index(item.outcome))[: most // 4]
+    return sorted(items, key=lambda item: WORST_FIRST.index(item.outcome))[: most // 4]
 
 
 def _counts(items: Sequence[RequirementReport | PropertyReport]) -> str:
     counts = Counter(item.outcome for item in items)
-    return ", ".join(f"{counts[outcome]} {outcome}" for outcome in _WORST_FIRST if counts[outcome])
+    return ", ".join(f"{counts[outcome]} {outcome}" for outcome in WORST_FIRST if counts[outcome])
 
 
 Item = TypeVar("Item", RequirementReport, PropertyReport)
@@ -229,7 +224,7 @@ class Report:
 
     @property
     def outcome(self) -> Outcome:
-        return _worst(prop.outcome for prop in self.properties)
+        return worst(prop.outcome for prop in self.properties)
 
     @property
     def certified(self) -> bool:

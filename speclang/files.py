@@ -23,10 +23,10 @@ def _is_gzipped(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".gz"
 
 
-def read_bytes(path: StrPath, limit: int = MAX_MODEL_BYTES) -> bytes:
+def read_bytes(path: StrPath, limit: int = MAX_MODEL_BYTES, *, unpack: bool = True) -> bytes:
     chunks = []
     try:
-        with gzip.open(path) if _is_gzipped(path) else Path(path).open("rb") as file:
+        with gzip.open(path) if unpack and _is_gzipped(path) else Path(path).open("rb") as file:
             while chunk := file.read(_CHUNK_BYTES):
                 chunks.append(chunk)
                 if len(chunks) * _CHUNK_BYTES > limit:

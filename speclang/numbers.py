@@ -160,3 +160,13 @@ def exact_texts(values: Array) -> list[str]:
     if values.dtype == object:
         return list(values)
     return [format(Decimal(value), "f") for value in values.tolist()]
+
+
+def float32_below(values: Floats) -> Array:
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float32)
+    return np.nextafter(rounded, np.float32(-np.inf), out=rounded, where=rounded > values)
+
+
+def outward(lower: Floats, upper: Floats, dtype: FloatType) -> tuple[Array, Array]:
+    return (lower, upper) if dtype == np.float64 else (float32_below(lower), -float32_below(-upper))

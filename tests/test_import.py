@@ -101,7 +101,7 @@ def test_what_cannot_be_bounded_is_named(load, nodes, message):
 
 def test_a_wrong_import_is_caught_by_onnx_runtime(load, monkeypatch):
     monkeypatch.setattr(onnx_import._Importer, "_divide", onnx_import._Importer._multiply)
-    with pytest.raises(propc.PropcError, match="differs from ONNX Runtime"):
+    with pytest.raises(propc.PropcError, match="differs from the original"):
         propc.certify(load(SPEC), graph([("Div", "x positive", "y")], ROW, W))
 
 

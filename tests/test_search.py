@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from strategies import INPUTS, OUTPUTS, formulas, prop_text, truth
 
 import propc
+from propc.compiler.clauses import to_clauses
 from propc.compiler.gates import Gates
 from propc.runtime.search import splitting
-from propc.runtime.search.clauses import to_clauses
 
 seeds = st.integers(0, 10**6)
 GRID = np.array(list(itertools.product(np.linspace(-2, 2, 33), repeat=INPUTS)))

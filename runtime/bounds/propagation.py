@@ -1,158 +1,114 @@
-"""IBP, CROWN-IBP and CROWN in torch: one differentiable backward walk over a `Net`.
+"""IBP, CROWN-IBP, CROWN and alpha-CROWN in torch, differentiable in the weights.
 
-The methods differ only in where the bounds on each ReLU's input come from. The arithmetic is plain
-floating point, so these bounds guide training and diagnosis, and no verdict rests on them.
+The methods differ only in where the bounds on each ReLU's input and its lower slope come from. The
+arithmetic is plain floating point.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, assert_never
+from collections.abc import Callable, Mapping
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from propc.compiler import net
+from propc.runtime.bounds import intervals, linear, relaxations
+from propc.runtime.bounds.backward import Graph, Relaxed, Rows
+from propc.runtime.bounds.inner import tightened
+from propc.runtime.bounds.intervals import Interval
+from propc.runtime.bounds.relaxations import Lines, lowest, taken
 from propc.speclang.errors import PropcError
+from propc.speclang.numbers import Ints
 
-Method = Literal["IBP", "CROWN-IBP", "CROWN"]
-METHODS: tuple[Method, ...] = ("IBP", "CROWN-IBP", "CROWN")
+Method = Literal["IBP", "CROWN-IBP", "CROWN", "ALPHA-CROWN"]
+METHODS: tuple[Method, ...] = ("IBP", "CROWN-IBP", "CROWN", "ALPHA-CROWN")
 
-
-class Interval(NamedTuple):
-    """Boxes by elements."""
-
-    lower: Tensor
-    upper: Tensor
-
-    @property
-    def centre(self) -> Tensor:
-        return (self.lower + self.upper) / 2
-
-    @property
-    def radius(self) -> Tensor:
-        return (self.upper - self.lower) / 2
+_SLOPE_RATE, _SLOPE_DECAY = 0.25, 0.97
 
 
 def method_named(name: str) -> Method:
     for method in METHODS:
-        if name.upper().replace("_", "-") == method:
+        if str(name).upper().replace("_", "-") == method:
             return method
     raise PropcError(f"there is no bound method `{name}`", hint=f"choose from {', '.join(METHODS)}")
 
 
-def lower_bounds(
-    network: net.Net,
-    weights: Mapping[str, Tensor],
-    box: Interval,
-    on_outputs: Tensor,
-    on_inputs: Tensor | None,
-    method: Method,
-) -> Tensor:
-    """Boxes by rows: lower bounds on `on_outputs @ y + on_inputs @ x`, each row as one linear function."""
-    walk = _Walk(network, weights, {0: box})
-    for place, node in enumerate(network.nodes[1:], 1):
-        if method != "CROWN":
-            walk.intervals[place] = walk.interval(node)
-        elif isinstance(node, net.Relu) and node.source not in walk.intervals:
-            identity = torch.eye(node.size, dtype=box.lower.dtype, device=box.lower.device)
-            lower, negated = walk.backward({node.source: torch.cat([identity, -identity])[None]}).chunk(2, 1)
-            walk.intervals[node.source] = Interval(lower, -negated)
-    rows = {len(network.nodes) - 1: on_outputs[None]}
-    if on_inputs is not None:
-        rows[0] = rows.get(0, 0) + on_inputs[None]
-    return walk.backward(rows, through_relus=method != "IBP")
+class Walk:
+    """The bounds of one net on one batch of boxes.
 
+    Its methods take rows by node, each `[1 or boxes, rows, elements]`, and give results by box and row.
+    """
 
-@dataclass(frozen=True, slots=True)
-class _Walk:
-    network: net.Net
-    weights: Mapping[str, Tensor]
-    intervals: dict[int, Interval]
+    def __init__(
+        self, graph: Graph, weights: linear.Weights, box: Interval, method: Method, retention: float = 1
+    ) -> None:
+        self.relaxed, self.box, self.intervals = Relaxed(graph, weights), box, {0: box}
+        self._count = len(box.centre)
+        for place, node in enumerate(graph.nodes[1 : graph.last_kink + 1], 1):
+            operands = [self.intervals[source] for source in net.sources(node)]
+            if isinstance(node, net.Relu):
+                self.intervals[place], lines = relaxations.relu(operands[0], method != "IBP", retention)
+                if lines:
+                    self.relaxed.bounds[place] = lines
+            elif isinstance(node, net.Max):
+                self.intervals[place], self.relaxed.bounds[place] = relaxations.maximum(operands[0], node.size)
+            else:
+                self.intervals[place] = intervals.through(node, weights, operands, self._count)
+            if method in ("CROWN", "ALPHA-CROWN") and place in graph.loose:
+                self.intervals[place] = tightened(self.relaxed, box, place, self.intervals[place])
 
-    def _matrix(self, node: net.Dense) -> Tensor:
-        """Inputs by outputs."""
-        return self.weights[node.weight].T if node.transposed else self.weights[node.weight]
+    def _flat(self, rows: Rows) -> tuple[Rows, Ints | None, Ints]:
+        """The rows without their first axis, which of them each result takes, and its box."""
+        sets, count = max(own.shape[:2] for own in rows.values())
+        flat = {k: own[0] if sets == 1 else own.expand(sets, -1, -1).flatten(0, 1) for k, own in rows.items()}
+        boxes, which = np.divmod(np.arange(self._count * count), count)
+        return flat, which if sets < self._count else None, boxes
 
-    def interval(self, node: net.Node) -> Interval:
-        operands = [self.intervals[source] for source in net.sources(node)]
-        match node:
-            case net.Input():
-                return self.intervals[0]
-            case net.Constant():
-                value = self.weights[node.weight].flatten().expand(len(self.intervals[0].lower), -1)
-                return Interval(value, value)
-            case net.Dense():
-                matrix = self._matrix(node)
-                centre, radius = _times(operands[0].centre, matrix), _times(operands[0].radius, matrix.abs())
-                return Interval(centre - radius, centre + radius)
-            case net.Scale():
-                ends = [end * self.weights[node.weight] for end in operands[0]]
-                return Interval(torch.minimum(*ends), torch.maximum(*ends))
-            case net.Sum():
-                return Interval(*(torch.stack(ends).sum(0) for ends in zip(*operands, strict=True)))
-            case net.Index():
-                return Interval(*(torch.cat(ends, 1)[:, node.picks] for ends in zip(*operands, strict=True)))
-            case net.Relu():
-                return Interval(*(end.relu() for end in operands[0]))
-            case _:
-                assert_never(node)
+    def interval_bound(self, rows: Rows) -> Tensor:
+        """From the intervals of the last ReLUs. Each row stays one linear function up to there."""
+        flat, which, boxes = self._flat(rows)
+        stopped, bound = self.relaxed.through_affine(flat)
+        for place, own in stopped.items():
+            interval = self.intervals[place]
+            if which is None:
+                bound = bound + lowest(own, boxes, interval)
+            else:
+                bound = torch.addmm(torch.addmm(bound, interval.centre, own.T), interval.radius, own.abs().T, alpha=-1)
+        return bound.view(self._count, -1) if which is None else bound.expand(self._count, -1)
 
-    def backward(self, rows: dict[int, Tensor], through_relus: bool = True) -> Tensor:
-        """Lower bounds on the sum of each node's `rows` (1 or boxes, by rows, by elements) times its value."""
-        box = self.intervals[0].lower
-        bound = box.new_zeros(len(box), next(iter(rows.values())).shape[1])
-        while rows:
-            place = max(rows)
-            node, row = self.network.nodes[place], rows.pop(place)
-            if isinstance(node, net.Input) or (isinstance(node, net.Relu) and not through_relus):
-                interval = self.intervals[place]
-                bound = bound + _dot(row, interval.centre) - _dot(row.abs(), interval.radius)
-                continue
-            passed, offset = self._step(node, row)
-            bound = bound + offset
-            for source, part in zip(net.sources(node), passed, strict=True):
-                rows[source] = rows[source] + part if source in rows else part
-        return bound
+    def linear_bound(self, rows: Rows, floors: Mapping[int, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """Rows on the input and offsets, which together are at most `rows` on each box."""
+        on_input, offsets = self.relaxed.to_input(*self._flat(rows), floors)
+        return on_input.reshape(self._count, -1, on_input.shape[1]), offsets.view(self._count, -1)
 
-    def _step(self, node: net.Node, row: Tensor) -> tuple[list[Tensor], Tensor | float]:
-        """Rows on the node's sources and an offset, which together are at most `row` on the node."""
-        match node:
-            case net.Input():
-                return [], 0.0
-            case net.Constant():
-                return [], row @ self.weights[node.weight].flatten()
-            case net.Dense():
-                return [_times(row, self._matrix(node).T)], 0.0
-            case net.Scale():
-                return [row * self.weights[node.weight]], 0.0
-            case net.Sum():
-                return [row] * len(node.sources), 0.0
-            case net.Index():
-                sizes = [self.network.nodes[source].size for source in node.sources]
-                picks = torch.as_tensor(node.picks.copy(), device=row.device)
-                joined = row.new_zeros(*row.shape[:2], sum(sizes)).index_add(2, picks, row)
-                return list(torch.split(joined, sizes, 2)), 0.0
-            case net.Relu():
-                return _relu_step(row, self.intervals[node.source])
-            case _:
-                assert_never(node)
+    def concrete(self, on_input: Tensor, offsets: Tensor) -> Tensor:
+        """The lowest values of a linear bound."""
+        boxes = np.arange(offsets.numel()) // offsets.shape[1]
+        return offsets + lowest(on_input.flatten(0, 1), boxes, self.box).view(offsets.shape)
 
-
-def _relu_step(row: Tensor, interval: Interval) -> tuple[list[Tensor], Tensor]:
-    below, above = (-interval.lower).relu(), interval.upper.relu()
-    width = below + above
-    chord = above / torch.where(width > 0, width, 1)
-    floor = (above > below).to(row.dtype)
-    positive = row.relu()
-    negative = row - positive
-    return [positive * floor[:, None] + negative * chord[:, None]], _dot(negative, chord * below)
-
-
-def _times(values: Tensor, matrix: Tensor) -> Tensor:
-    return (values.reshape(*values.shape[:-1], -1, len(matrix)) @ matrix).flatten(-2)
-
-
-def _dot(row: Tensor, values: Tensor) -> Tensor:
-    return (row @ values[:, :, None])[:, :, 0]
+    def optimised_floors(self, rows: Rows, score: Callable[[Tensor, Tensor], Tensor], steps: int) -> dict[int, Tensor]:
+        """For each box and row, the lower slopes that gave `linear_bound` the best `score` in `steps` of Adam."""
+        boxes = self._flat(rows)[2]
+        lines = {place: bound for place, bound in self.relaxed.bounds.items() if isinstance(bound, Lines)}
+        best = {place: taken(own.floor, boxes) for place, own in lines.items()}
+        floors = {place: floor.clone().requires_grad_() for place, floor in best.items()}
+        if not floors:
+            return best
+        optimiser = torch.optim.Adam(floors.values(), lr=_SLOPE_RATE, maximize=True)
+        best_scores = self.box.centre.new_full((len(boxes),), -torch.inf)
+        for _ in range(steps + 1):
+            with torch.enable_grad():
+                scores = score(*self.linear_bound(rows, floors)).flatten()
+                gradients = torch.autograd.grad(scores.sum(), list(floors.values()), materialize_grads=True)
+            is_better, best_scores = scores > best_scores, torch.fmax(scores.detach(), best_scores)
+            for (place, floor), gradient in zip(floors.items(), gradients, strict=True):
+                best[place] = torch.where(is_better[:, None], floor.detach(), best[place])
+                floor.grad = gradient * (taken(lines[place].intercept, boxes) > 0)
+            optimiser.step()
+            optimiser.param_groups[0]["lr"] *= _SLOPE_DECAY
+            # Projected after the step: a clamp inside the walk has no gradient at 0 and 1, where slopes start.
+            for floor in floors.values():
+                floor.data.clamp_(0, 1)
+        return best

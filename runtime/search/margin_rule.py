@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from propc.compiler.clauses import to_clauses
 from propc.runtime.bounds.box_bounds import BoxBounds
-from propc.runtime.search.clauses import to_clauses
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.splitting import Assessment, Boxes
 from propc.speclang.numbers import Bools, Floats

@@ -1,5 +1,6 @@
 """What a search has found."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,12 @@ from propc.runtime.search.tree import SplitTree
 from propc.runtime.search.witness import Witness
 
 Outcome = Literal["certified", "violated", "unknown", "timeout"]
+WORST_FIRST: tuple[Outcome, ...] = ("violated", "timeout", "unknown", "certified")
+
+
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    """Nothing decided counts as a time-out."""
+    return min(outcomes, key=WORST_FIRST.index, default="timeout")
 
 
 @dataclass(frozen=True, slots=True)

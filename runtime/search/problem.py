@@ -25,7 +25,10 @@ class Problem:
         self.upper = np.array([box.upper.round(np.float64, up=True) for box in self.boxes]) * (self.shared == inputs)
         self.circuit = Circuit.of(CompiledSpec((prop,), spec.arithmetic, spec.models))
         self.on_inputs, self.on_outputs = self.circuit.matrices()
-        self.layers = self.system.layers.followed_by(self.on_inputs, self.on_outputs, self.circuit.offsets.nearest)
+
+    @cached_property
+    def layers(self) -> Layers:
+        return self.system.layers.followed_by(self.on_inputs, self.on_outputs, self.circuit.offsets.nearest)
 
     @cached_property
     def fast_layers(self) -> Layers:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from propc.compiler.differences import Differences
 from propc.runtime.search.attack import Attack
 from propc.runtime.search.outcomes import Progress, Verdict
 from propc.runtime.search.problem import Problem
@@ -71,7 +72,8 @@ class Search:
         load_kernel()
         self._margins = Splitting(MarginRule(self._problem))
         self._progress.tree = self._margins.tree
-        if rule := SlopeRule.for_problem(self._problem):
+        if differences := Differences.of(self._problem.case, self._problem.system):
+            rule = SlopeRule(self._problem, differences)
             self._slopes, self._slope_goals = Splitting(rule), rule.goals.copy()
 
     def _split_for_slopes(self, splitting: Splitting) -> None:

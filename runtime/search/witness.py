@@ -51,7 +51,7 @@ class Witnesses:
         for goal in promising[np.argsort(lowest[promising])][:_REPLAYS_PER_OFFER].tolist():
             for place in np.argsort(values[goal])[:_REPLAYS_PER_GOAL].tolist():
                 if goal not in self.found and values[goal, place] <= _NEAR_ZERO:
-                    self._replay(points[place], int(boxes[place]))
+                    self.replay(points[place], int(boxes[place]))
 
     def replay_likeliest(self) -> Floats:
         """Replay centres, corners and the lowest points, since float32 can fail where the reals hold.
@@ -63,9 +63,9 @@ class Witnesses:
         for box, (lower, upper) in enumerate(zip(problem.lower[:_REPLAYS_PER_OFFER], problem.upper, strict=False)):
             points += [((lower + upper) / 2, box), (lower, box), (upper, box)]
         problem.system.check_import(problem.system.layers, np.array([point for point, _ in points[:4]]))
-        return np.asarray(np.min([self._replay(*point) for point in points], axis=0))
+        return np.asarray(np.min([self.replay(*point) for point in points], axis=0))
 
-    def _replay(self, point: Array, box: int) -> Floats:
+    def replay(self, point: Array, box: int) -> Floats:
         """Record the goals that fail near `point`. Returns the goals' margins there."""
         problem = self._problem
         fed, pinned = self._snap(point, box)

@@ -1,0 +1,1 @@
+"""Captures a torch module as a `Net` whose weights are the module's own."""

@@ -1,0 +1,146 @@
+"""A user's torch module: run as it is, and captured as a `Net` that shares its parameters."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from propc.compiler.capture.rules import numbers_of
+from propc.compiler.capture.tracer import Tracer
+from propc.compiler.net import Net
+from propc.speclang.errors import PropcError, did_you_mean
+from propc.speclang.numbers import Array, Floats, FloatType
+from propc.speclang.spec import Signature
+
+Shapes = tuple[tuple[int, ...], ...]  # One for each argument of `forward`, with the batch axis.
+
+
+def sample_shapes(signature: Signature, input_shape: Sequence[int] | None) -> list[Shapes]:
+    """The ways in which a module might take the declared inputs, likeliest first."""
+    if input_shape is not None:
+        return [((1, *input_shape),)]
+    own = tuple((1, *(tensor.shape or (1,))) for tensor in signature.inputs)
+    joined, unbatched = ((1, signature.input_size),), tuple(shape[1:] for shape in own)
+    return list(dict.fromkeys([joined, own] if own[1:] else [own, unbatched, joined]))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without `DistributedDataParallel` or `torch.compile` around it."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module  # type: ignore[arg-type]
+
+
+@contextmanager
+def evaluating(*modules: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each submodule's own mode again."""
+    modes = {child: child.training for module in modules for child in module.modules()}
+    try:
+        for module in modules:
+            module.eval()
+        yield
+    finally:
+        for child, mode in modes.items():
+            child.training = mode
+
+
+class TorchModel:
+    """`hidden` names submodules, whose results then follow the module's own outputs."""
+
+    def __init__(self, module: nn.Module, candidates: Sequence[Shapes], hidden: Sequence[str] = ()) -> None:
+        self.module, self._hidden = unwrapped(module), hidden
+        self.origin = f"the module {type(self.module).__name__}"
+        children = dict(self.module.named_modules())
+        for name in set(hidden) - children.keys():
+            raise PropcError(f"{self.origin} has no submodule `{name}`", hint=did_you_mean(name, children))
+        self.shapes = self._fitting(candidates)
+        self.input_sizes = list(map(math.prod, self.shapes))
+        with self._running():
+            inputs = self._inputs(np.zeros(sum(self.input_sizes)))
+            tracer = Tracer(self.module, inputs)
+            with tracer.recording():
+                outputs = self._outputs(inputs)
+            try:
+                numbers = [numbers_of(tracer.build, tracer.operand(output)) for output in outputs]
+            except NotImplementedError as reason:
+                raise tracer.refusal("return", reason) from None
+        self.output_is_flat = outputs[0].ndim == 2
+        self.output_sizes = [output.numel() for output in outputs]
+        self.nodes, self._recipes = tracer.build.finish(numbers)
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the module's present device and type."""
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
+
+    @property
+    def dtype(self) -> FloatType:
+        return np.float64 if self.like.dtype == torch.float64 else np.float32
+
+    def weights(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+        """Computed from the parameters as they are now, so gradients reach them."""
+
+        def cast(tensor: Tensor) -> Tensor:
+            if tensor.dtype == dtype and tensor.device == device:
+                return tensor
+            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+        return {name: recipe(cast) for name, recipe in self._recipes.items()}
+
+    @cached_property
+    def net(self) -> Net:
+        """A snapshot, for proofs."""
+        if self.like.dtype not in (torch.float32, torch.float64):
+            raise PropcError(f"{self.origin} must be float32 or float64 to be certified, not {self.like.dtype}")
+        with torch.no_grad():
+            weights = {name: w.numpy().copy() for name, w in self.weights(torch.float64, torch.device("cpu")).items()}
+        if not all(np.isfinite(weight).all() for weight in weights.values()):
+            raise PropcError(f"{self.origin} has a weight that is not finite")
+        return Net(self.nodes, weights)
+
+    def run(self, point: Array) -> Floats:
+        with self._running():
+            outputs = self._outputs(self._inputs(point))
+        return torch.cat([output.flatten().cpu().double() for output in outputs]).numpy()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        plain_precision = torch.autocast(self.like.device.type, enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), plain_precision, evaluating(self.module):
+            yield
+
+    def _fitting(self, candidates: Sequence[Shapes]) -> Shapes:
+        failures = []
+        for self.shapes in candidates:
+            try:
+                self.run(np.zeros(sum(map(math.prod, self.shapes))))
+            except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                failures.append(error)
+            else:
+                return self.shapes
+        shapes, hint = " and ".join(str(list(s)) for s in candidates[0]), "`input_shape` gives the shape of one sample"
+        raise PropcError(f"{self.origin} fails on an input of shape {shapes}: {failures[0]}", hint=hint) from failures[
+            0
+        ]
+
+    def _inputs(self, point: Array) -> list[Tensor]:
+        parts = np.split(point, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]], dtype=np.int64))
+        return [torch.tensor(part.reshape(shape)).to(self.like) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def _outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        seen: dict[str, list[Tensor]] = {name: [] for name in self._hidden}
+        with ExitStack() as stack:
+            for name, results in seen.items():
+                hook = lambda _, __, result, results=results: results.append(result.clone())  # noqa: E731
+                stack.enter_context(self.module.get_submodule(name).register_forward_hook(hook))
+            outputs = tree_leaves(self.module(*inputs))
+        if not all(isinstance(output, Tensor) for output in outputs) or any(len(r) != 1 for r in seen.values()):
+            raise PropcError(f"{self.origin} must return tensors, and call each hidden submodule once")
+        return [*outputs, *(seen[name][0] for name in self._hidden)]

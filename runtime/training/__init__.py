@@ -1,0 +1,1 @@
+"""Training a torch module against a compiled spec."""

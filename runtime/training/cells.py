@@ -1,0 +1,153 @@
+"""Where the cells to train on come from: a partition of the region, or a data set of boxes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from propc.runtime.training.options import Options, at_least
+from propc.runtime.training.targets import Target
+from propc.runtime.training.views import Draw
+from propc.speclang.builder import Box
+from propc.speclang.errors import PropcError
+from propc.speclang.numbers import Floats, Ints
+
+Split = tuple[int, int]  # The number of a cell, and the input along which it is halved.
+_DATASET_PAGE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refinement(Options):
+    """The first two limits count for each original box."""
+
+    max_cells: int = at_least(1, 1024)
+    max_depth: int = at_least(0, 12)
+    split_count: int = at_least(1, 8)
+
+
+class Partition:
+    """Cells that tile each original box. A split leaves the lower half in place and appends the upper."""
+
+    def __init__(self, targets: Sequence[Target], splits: Sequence[Split] = ()) -> None:
+        self.targets, self.splits = targets, list[Split]()
+        counts = [len(target.lower) for target in targets]
+        self._target_of = np.repeat(np.arange(len(targets)), counts)
+        self._place_of = np.concatenate([np.arange(count) for count in counts])  # Within its target's draw.
+        self._origin_of, self._depth_of = np.arange(sum(counts)), np.zeros(sum(counts), np.int64)
+        self._draws = [Draw(target, target.lower, target.upper, target.member_of) for target in targets]
+        for split in splits:
+            self._split(*split)
+        self._weights = torch.from_numpy(0.5**self._depth_of)
+
+    def __len__(self) -> int:
+        return len(self._depth_of)
+
+    def draw(self, count: int) -> list[Draw]:
+        """By weight and with replacement. Each original box has the same weight, shared out by halves."""
+        cells = _own_share(torch.multinomial(self._weights, count * _ranks()[1], replacement=True))
+        groups = ((draw, self._place_of[cells[self._target_of[cells] == k]]) for k, draw in enumerate(self._draws))
+        return [draw.part(places) for draw, places in groups if len(places)]
+
+    def every(self) -> Iterator[Draw]:
+        return iter(self._draws)
+
+    def refine(self, lowest: Floats, limits: Refinement) -> int:
+        """Split the worst unresolved cells once, given each cell's `lowest` margin in the order of `every`."""
+        cells, before = np.argsort(self._target_of, kind="stable"), len(self.splits)
+        sizes = Counter(self._origin_of.tolist())
+        for cell in cells[np.argsort(lowest, kind="stable")][: np.count_nonzero(lowest <= 0)].tolist():
+            origin = int(self._origin_of[cell])
+            if len(self.splits) - before == limits.split_count:
+                break
+            if (
+                self._depth_of[cell] < limits.max_depth
+                and sizes[origin] < limits.max_cells
+                and (axis := self._widest(cell)) >= 0
+            ):
+                self._split(cell, axis)
+                sizes[origin] += 1
+        self._weights = torch.from_numpy(0.5**self._depth_of)
+        return len(self.splits) - before
+
+    def _widest(self, cell: int) -> int:
+        """Relative to the original box, the first on ties, and -1 if no input can be halved."""
+        draw, place = self._draws[self._target_of[cell]], self._place_of[cell]
+        origin, middle = self._place_of[self._origin_of[cell]], draw.lower[place] / 2 + draw.upper[place] / 2
+        # Widths that are rounding alone, as of a pinned decimal, are not worth a split.
+        original = draw.target.upper[origin] - draw.target.lower[origin]
+        can_split = (
+            (draw.lower[place] < middle) & (middle < draw.upper[place]) & (original > 1e-12 * np.abs(middle) + 1e-280)
+        )
+        shares = np.divide(draw.upper[place] - draw.lower[place], original, out=np.zeros_like(middle), where=can_split)
+        return int(np.argmax(shares > shares.max() * (1 - 1e-9))) if can_split.any() else -1
+
+    def _split(self, cell: int, axis: int) -> None:
+        if not (0 <= cell < len(self) and 0 <= axis < self._draws[self._target_of[cell]].lower.shape[1]):
+            raise PropcError("the stored cells do not tile this spec's boxes")
+        owner, place = self._target_of[cell], self._place_of[cell]
+        draw = self._draws[owner] = self._draws[owner].part(np.append(np.arange(len(self._draws[owner].lower)), place))
+        draw.upper[place, axis] = draw.lower[-1, axis] = draw.lower[place, axis] / 2 + draw.upper[place, axis] / 2
+        self._depth_of[cell] += 1
+        self._target_of, self._place_of = (
+            np.append(self._target_of, owner),
+            np.append(self._place_of, len(draw.lower) - 1),
+        )
+        self._origin_of, self._depth_of = (
+            np.append(column, column[cell]) for column in (self._origin_of, self._depth_of)
+        )
+        self.splits.append((cell, axis))
+
+
+class BoxDataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Box: ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+class DatasetCells:
+    """Boxes that are made on demand, all under the formula of one target."""
+
+    def __init__(self, target: Target, dataset: BoxDataset) -> None:
+        if not len(dataset) or not callable(getattr(dataset, "to_dict", None)):
+            raise PropcError("a property data set needs at least one box, and a `to_dict` that describes it")
+        self.targets, self.dataset = [target], dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def draw(self, count: int) -> list[Draw]:
+        return [self._boxes(_own_share(torch.randint(len(self), (count * _ranks()[1],))).tolist())]
+
+    def every(self) -> Iterator[Draw]:
+        return (self._boxes(range(len(self))[k : k + _DATASET_PAGE]) for k in range(0, len(self), _DATASET_PAGE))
+
+    def _boxes(self, indices: Sequence[int]) -> Draw:
+        boxes, (target,) = [self.dataset[index] for index in indices], self.targets
+        for index, box in zip(indices, boxes, strict=True):
+            if not isinstance(box, Box) or box.lower.size != target.lower.shape[1]:
+                raise PropcError(
+                    f"item {index} of the property data set is not a `Box` of {target.lower.shape[1]} inputs"
+                )
+        lower, upper = np.stack([box.lower.ravel() for box in boxes]), np.stack([box.upper.ravel() for box in boxes])
+        return Draw(target, lower, upper, np.zeros(len(boxes), np.int64))
+
+
+Cells = Partition | DatasetCells
+
+
+def _ranks() -> tuple[int, int]:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else (0, 1)
+
+
+def _own_share(drawn: torch.Tensor) -> Ints:
+    """Processes that share a seed draw for all and keep their part, so that they get different cells."""
+    rank, world = _ranks()
+    return drawn.numpy()[rank::world]

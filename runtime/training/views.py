@@ -1,0 +1,132 @@
+"""A batch of cells under the model's present weights: their bounds, and their margins at points."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from propc.compiler import net
+from propc.runtime.bounds.backward import Rows
+from propc.runtime.bounds.intervals import Interval
+from propc.runtime.bounds.linear import Weights, evaluate
+from propc.runtime.bounds.mixing import mixed_bounds
+from propc.runtime.bounds.propagation import Method, Walk
+from propc.runtime.bounds.relaxations import taken
+from propc.runtime.bounds.slopes import gradient_interval
+from propc.runtime.training.targets import Matrices, Placement, Target
+from propc.speclang.numbers import Floats, Ints, outward
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Draw:
+    """Cells of one target, and the place of each one's member."""
+
+    target: Target
+    lower: Floats
+    upper: Floats
+    members: Ints
+
+    def part(self, chosen: Ints | slice) -> Draw:
+        return Draw(self.target, self.lower[chosen], self.upper[chosen], self.members[chosen])
+
+
+class View:
+    def __init__(self, draw: Draw, placement: Placement | None = None) -> None:
+        self.draw, self.target = draw, draw.target
+        self._placement = placement or self.target.placement
+        self._run_weights = self.target.run_weights(self._placement)
+        self.weights: Weights = net.product_weights(self._run_weights)
+        self.box = self._interval(draw.lower, draw.upper)
+
+    def _interval(self, lower: Floats, upper: Floats) -> Interval:
+        dtype, device = self._placement
+        ends = outward(lower, upper, np.float32 if dtype == torch.float32 else np.float64)
+        return Interval(*(torch.from_numpy(end).to(device) for end in ends))
+
+    @cached_property
+    def _matrices(self) -> Matrices:
+        """With a first axis of 1 or cells."""
+        every, members = self.target.matrices(self._placement), self.draw.members
+        if len(every.offsets) > 1:
+            every = every._replace(offsets=taken(every.offsets, members))
+        if len(every.strict) == 1:
+            return every
+        cases = self.target.case_of[members]
+        on_inputs = None if every.on_inputs is None else taken(every.on_inputs, cases)
+        return every._replace(
+            on_outputs=taken(every.on_outputs, cases), on_inputs=on_inputs, strict=taken(every.strict, cases)
+        )
+
+    def _rows(self) -> Rows:
+        rows, on_inputs = {len(self.target.graph.nodes) - 1: self._matrices.on_outputs}, self._matrices.on_inputs
+        if on_inputs is not None:
+            rows[0] = rows[0] + on_inputs if 0 in rows else on_inputs
+        return rows
+
+    def lower_margins(self, method: Method, retention: float = 1, box: Interval | None = None) -> Tensor:
+        """Cells by goals, over each whole cell or over `box`. They are sound if `retention` is 1."""
+        target, matrices = self.target, self._matrices
+        if target.lirpa and retention == 1:
+            rows = target.lirpa.row_bounds(box or self.box, matrices.on_outputs, method)
+            return matrices.goals(rows + matrices.offsets)  # type: ignore[no-any-return]
+        walk = Walk(target.graph, self.weights, box or self.box, method, retention)
+        if method == "IBP":
+            margins: Tensor = matrices.goals(walk.interval_bound(self._rows()) + matrices.offsets)
+        else:
+            margins = self._from_lines(walk, None)
+        if method == "ALPHA-CROWN":
+            with torch.no_grad():
+                floors = walk.optimised_floors(self._rows(), walk.concrete, target.engine.slope_steps)
+            margins = torch.maximum(margins, self._from_lines(walk, floors))
+        return self._with_slopes(margins, method) if target.differences and box is None else margins
+
+    def _from_lines(self, walk: Walk, floors: dict[int, Tensor] | None) -> Tensor:
+        matrices, clauses = self._matrices, self.target.clauses.rows
+        on_input, offsets = walk.linear_bound(self._rows(), floors)
+        offsets = offsets + matrices.offsets
+        if max(map(len, clauses)) == 1:
+            return matrices.goals(walk.concrete(on_input, offsets))  # type: ignore[no-any-return]
+        return matrices.goals_by_clause(mixed_bounds(walk, on_input, offsets, clauses))  # type: ignore[no-any-return]
+
+    def _with_slopes(self, margins: Tensor, method: Method) -> Tensor:
+        """Where two runs may be close, the model's slope bounds their difference far better."""
+        differences = self.target.differences
+        assert differences
+        lower, upper, steps = differences.around(self.draw.lower, self.draw.upper)
+        walk = Walk(self.target.single_graph, self._run_weights[0], self._interval(lower, upper), method)
+        slopes = gradient_interval(walk, margins.new_tensor(differences.rows))
+        products = torch.stack([slopes.lower, slopes.upper])[:, None] * margins.new_tensor(steps)[:, :, None]
+        bounds = products.flatten(0, 1).min(0).values.sum(2) + margins.new_tensor(differences.offsets)
+        goals = torch.tensor(differences.goals, device=margins.device)
+        return margins.index_copy(1, goals, torch.maximum(margins[:, goals], bounds))
+
+    def relu_area(self, retention: float) -> Tensor:
+        """By cell: the area between each ReLU and its chord, summed, from interval bounds."""
+        walk = Walk(self.target.graph, self.weights, self.box, "IBP", retention)
+        inputs = [walk.intervals[node.source] for node in self.target.graph.nodes if isinstance(node, net.Relu)]
+        return sum(
+            (((-i.lower).relu() * i.upper.relu()).sum(1) / 2 for i in inputs),
+            self.box.lower.new_zeros(len(self.box.lower)),
+        )
+
+    def at(self, points: Tensor, weights: Weights | None = None) -> tuple[Tensor, Tensor]:
+        """The goals' margins at one point for each cell, and whether any goal fails there."""
+        matrices, outputs = self._matrices, evaluate(self.target.graph.nodes, weights or self.weights, points)
+        rows = (matrices.on_outputs @ outputs[:, :, None])[:, :, 0] + matrices.offsets
+        if matrices.on_inputs is not None:
+            rows = rows + (matrices.on_inputs @ points[:, :, None])[:, :, 0]
+        holds = matrices.goals(torch.where(matrices.strict, rows > 0, rows >= 0).to(rows.dtype))
+        return matrices.goals(rows), holds.amin(1) == 0
+
+
+def sound_margins(draw: Draw, method: Method, batch_size: int, placement: Placement | None = None) -> Floats:
+    """Cells by goals, without gradients, bounding `batch_size` cells at a time."""
+    parts = []
+    with torch.no_grad(), torch.autocast((placement or draw.target.placement)[1].type, enabled=False):
+        for start in range(0, len(draw.lower), batch_size):
+            parts.append(View(draw.part(slice(start, start + batch_size)), placement).lower_margins(method))
+    return torch.cat(parts).double().cpu().numpy()
