@@ -4,10 +4,10 @@
 
 The loop is the controller's of `docs/training.md`, with the same seeds, cells, draws, hinge and schedule. Only
 the bounds differ: auto_LiRPA bounds the network followed by the spec's min/max head, or by its ReLU form in
-release 0.3. A run ends at the first epoch after which its own bounds certify every cell. Setting up counts.
+release 0.3. A run ends at the first epoch after which its own bounds certify every cell, or after 100.
+Setting up counts. Figures are means over five seeds.
 """
 
-import statistics
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -24,7 +24,7 @@ from propc.runtime.training.loop import Settings
 from propc.runtime.training.targets import Engine, targets_of
 from propc.runtime.training.views import View
 
-SETTINGS = Settings(num_epochs=400, warm_up_epochs=5, weight_ramp_epochs=20, max_cells=128, max_depth=8)
+SETTINGS = Settings(num_epochs=100, warm_up_epochs=5, weight_ramp_epochs=20, max_cells=128, max_depth=8)
 SPECS = {
     "dead band": "abs(y[0]) <= 0.1 and abs(y[1]) >= 0.03",
     "not both large": "abs(y) <= 0.1 and (y[0] <= 0.02 or y[1] <= 0.02)",
@@ -32,8 +32,8 @@ SPECS = {
 }
 
 
-def train(spec, seed: int, uses_peer: bool) -> tuple[float, int, float]:
-    """Seconds, epochs and the task loss."""
+def train(spec, seed: int, uses_peer: bool, epochs: int = SETTINGS.num_epochs) -> tuple[float, int, float, bool]:
+    """Seconds, epochs, the task loss, and whether it ended certified."""
     torch.manual_seed(seed)
     model, states = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)), torch.rand(256, 2) * 2 - 1
     optimiser, started = torch.optim.Adam(model.parameters()), perf_counter()
@@ -46,7 +46,7 @@ def train(spec, seed: int, uses_peer: bool) -> tuple[float, int, float]:
             return peer(torch.tensor(draw.lower).float(), torch.tensor(draw.upper).float(), "CROWN-IBP")
         return View(draw).lower_margins("CROWN-IBP")
 
-    for epoch in range(SETTINGS.num_epochs):
+    for epoch in range(epochs):
         for batch, inputs in enumerate(states[torch.randperm(256)].split(32)):
             loss = (model(inputs) + 0.05 * inputs).square().mean()
             if ramp := SETTINGS.ramp(epoch, (batch + 1) / 8):
@@ -62,18 +62,28 @@ def train(spec, seed: int, uses_peer: bool) -> tuple[float, int, float]:
             cells.refine(lowest, SETTINGS)
     seconds = perf_counter() - started
     assert (lowest <= 0).any() or propc.certify(spec, model).certified
-    return seconds, epoch + 1, (model(states) + 0.05 * states).square().mean().item()
+    return seconds, epoch + 1, (model(states) + 0.05 * states).square().mean().item(), (lowest > 0).all()
+
+
+def warm_up(spec) -> None:
+    """Imports and first calls."""
+    for uses_peer in (False, True):
+        train(spec, 0, uses_peer, epochs=6)
 
 
 if __name__ == "__main__":
-    print(f"{'auto_LiRPA ' + lirpa.VERSION:22} propc: s  epochs  task loss | peer: s  epochs  task loss | ratio")
+    print(
+        f"{'auto_LiRPA ' + lirpa.VERSION:22} propc: s  epochs  task loss certified | peer: the same                       | ratio"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for name, formula in SPECS.items():
             path = Path(scratch, "spec.prop")
             path.write_text(f"input x[2] in [-1, 1]\noutput y[2]\nproperty p {{ require {formula} }}")
             spec = propc.load(path)
-            train(spec, 0, False), train(spec, 0, True)  # Imports and first calls.
+            warm_up(spec)
             runs = [[train(spec, seed, uses_peer) for seed in range(5)] for uses_peer in (False, True)]
-            ours, theirs = ([statistics.mean(column) for column in zip(*own, strict=True)] for own in runs)
-            shown = " | ".join(f"{s:7.2f} {epochs:7.1f} {loss:10.5f}" for s, epochs, loss in (ours, theirs))
+            ours, theirs = ([np.mean(column) for column in zip(*own, strict=True)] for own in runs)
+            shown = " | ".join(
+                f"{s:7.2f} {epochs:7.1f} {loss:10.5f} {share:9.0%}" for s, epochs, loss, share in (ours, theirs)
+            )
             print(f"{name:23} {shown} | {theirs[0] / ours[0]:5.2f}", flush=True)

@@ -21,15 +21,18 @@ class _Fixed(nn.Module):
 
 
 class _Level(_Fixed):
-    min_left: Tensor
+    min_left: Tensor | None
     min_right: Tensor
-    max_left: Tensor
+    max_left: Tensor | None
     max_right: Tensor
 
     def forward(self, values: Tensor) -> Tensor:
-        sides = (torch.min, self.min_left, self.min_right), (torch.max, self.max_left, self.max_right)
-        gates = (f(values.index_select(1, a), values.index_select(1, b)) for f, a, b in sides if a.numel())
-        return torch.cat([values, *gates], dim=1)
+        parts = [values]
+        if self.min_left is not None:
+            parts.append(torch.min(values.index_select(1, self.min_left), values.index_select(1, self.min_right)))
+        if self.max_left is not None:
+            parts.append(torch.max(values.index_select(1, self.max_left), values.index_select(1, self.max_right)))
+        return torch.cat(parts, dim=1)
 
 
 class _Pick(_Fixed):
@@ -58,15 +61,12 @@ def _like(constant: Tensor, values: Tensor) -> Tensor:
 def min_max_gates(gates: Gates) -> nn.Module:
     """From batch by leaves to batch by roots. It is monotone, so it also takes lower bounds to lower bounds."""
     levels, roots = gates.schedule
-    modules = [
-        _Level(
-            min_left=a.left[~a.is_max],
-            min_right=a.right[~a.is_max],
-            max_left=a.left[a.is_max],
-            max_right=a.right[a.is_max],
-        )
-        for a in levels
-    ]
+    modules = []
+    for level in levels:
+        kinds = {"min": ~level.is_max, "max": level.is_max}
+        sides = {"left": level.left, "right": level.right}
+        picks = {f"{k}_{s}": side[own] if own.any() else None for k, own in kinds.items() for s, side in sides.items()}
+        modules.append(_Level(**picks))
     is_plain = not levels and np.array_equal(roots, np.arange(gates.leaves))
     return nn.Sequential(*modules, *([] if is_plain else [_Pick(picks=roots)]))
 
@@ -130,7 +130,7 @@ class MarginHead(_Fixed):
 
 
 def _times(batch: Tensor, matrix: Tensor, name: str) -> Tensor:
-    if batch.shape[1:].numel() != len(matrix) or not batch.is_floating_point():
+    if not torch.jit.is_tracing() and (batch.shape[1:].numel() != len(matrix) or not batch.is_floating_point()):  # type: ignore[attr-defined, no-untyped-call]
         found = f"{batch.dtype} of shape {list(batch.shape)}"
         raise PropcError(f"`{name}` must be a batch of {len(matrix)} floats each, and it is {found}")
     return (batch if batch.ndim == 2 else batch.reshape(len(batch), -1)) @ _like(matrix, batch)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 import torch
@@ -59,6 +58,13 @@ class TorchModel:
         children = dict(self.module.named_modules())
         for name in set(hidden) - children.keys():
             raise PropcError(f"{self.origin} has no submodule `{name}`", hint=did_you_mean(name, children))
+        tensors = (
+            (owner, name, tensor)
+            for kind in (nn.Module.named_parameters, nn.Module.named_buffers)
+            for owner in children.values()
+            for name, tensor in kind(owner, recurse=False)
+        )
+        self._first = next(((owner, name) for owner, name, tensor in tensors if tensor.is_floating_point()), None)
         self.shapes = self._fitting(candidates)
         self.input_sizes = list(map(math.prod, self.shapes))
         with self._running():
@@ -77,8 +83,7 @@ class TorchModel:
     @property
     def like(self) -> Tensor:
         """A tensor with the module's present device and type."""
-        tensors = chain(self.module.parameters(), self.module.buffers())
-        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
+        return getattr(*self._first) if self._first else torch.zeros(())
 
     @property
     def dtype(self) -> FloatType:

@@ -168,5 +168,5 @@ def float32_below(values: Floats) -> Array:
     return np.nextafter(rounded, np.float32(-np.inf), out=rounded, where=rounded > values)
 
 
-def outward(lower: Floats, upper: Floats, dtype: FloatType) -> tuple[Array, Array]:
-    return (lower, upper) if dtype == np.float64 else (float32_below(lower), -float32_below(-upper))
+def outward(lower: Floats, upper: Floats) -> tuple[Array, Array]:
+    return float32_below(lower), -float32_below(-upper)

@@ -159,7 +159,7 @@ def _batch_norm(build: Builder, input: Computed, weight: Known | None, bias: Kno
     shape = mean.shape + (1,) * (input.numbers.ndim - 2)
 
     def factor(cast: Any) -> torch.Tensor:
-        inverse = (variance.recipe(cast) + epsilon).rsqrt()
+        inverse: torch.Tensor = (variance.recipe(cast) + epsilon).rsqrt()
         return (inverse if weight is None else inverse * _known(weight).recipe(cast)).reshape(shape)
 
     def shift(cast: Any) -> torch.Tensor:

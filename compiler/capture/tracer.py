@@ -39,7 +39,7 @@ class Unsupported(PropcError):
 
 class Tracer(TorchDispatchMode):
     def __init__(self, module: nn.Module, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.build, self._module, self._recipes = Builder(), module, Recipes(module)
         self._shadows: dict[int, tuple[Tensor, Ints]] = {}  # Holding each tensor keeps its storage its own.
         self._places: list[str] = []

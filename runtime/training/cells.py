@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -90,7 +90,8 @@ class Partition:
         if not (0 <= cell < len(self) and 0 <= axis < self._draws[self._target_of[cell]].lower.shape[1]):
             raise PropcError("the stored cells do not tile this spec's boxes")
         owner, place = self._target_of[cell], self._place_of[cell]
-        draw = self._draws[owner] = self._draws[owner].part(np.append(np.arange(len(self._draws[owner].lower)), place))
+        grown = self._draws[owner].part(np.append(np.arange(len(self._draws[owner].lower)), place))
+        draw = self._draws[owner] = replace(grown, part_of=None)
         draw.upper[place, axis] = draw.lower[-1, axis] = draw.lower[place, axis] / 2 + draw.upper[place, axis] / 2
         self._depth_of[cell] += 1
         self._target_of, self._place_of = (

@@ -18,10 +18,10 @@ from propc.runtime.bounds.propagation import Method, Walk
 from propc.runtime.bounds.relaxations import taken
 from propc.runtime.bounds.slopes import gradient_interval
 from propc.runtime.training.targets import Matrices, Placement, Target
-from propc.speclang.numbers import Floats, Ints, outward
+from propc.speclang.numbers import Array, Floats, Ints, outward
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Draw:
     """Cells of one target, and the place of each one's member."""
 
@@ -29,9 +29,18 @@ class Draw:
     lower: Floats
     upper: Floats
     members: Ints
+    part_of: tuple[Draw, Ints | slice] | None = None
 
     def part(self, chosen: Ints | slice) -> Draw:
-        return Draw(self.target, self.lower[chosen], self.upper[chosen], self.members[chosen])
+        return Draw(self.target, self.lower[chosen], self.upper[chosen], self.members[chosen], (self, chosen))
+
+    @cached_property
+    def in_float32(self) -> tuple[Array, Array]:
+        """The ends rounded outward, which is done once for all the parts of a draw."""
+        if self.part_of is None:
+            return outward(self.lower, self.upper)
+        (lower, upper), chosen = self.part_of[0].in_float32, self.part_of[1]
+        return lower[chosen], upper[chosen]
 
 
 class View:
@@ -40,11 +49,11 @@ class View:
         self._placement = placement or self.target.placement
         self._run_weights = self.target.run_weights(self._placement)
         self.weights: Weights = net.product_weights(self._run_weights)
-        self.box = self._interval(draw.lower, draw.upper)
+        self.box = self._interval(draw)
 
-    def _interval(self, lower: Floats, upper: Floats) -> Interval:
+    def _interval(self, draw: Draw) -> Interval:
         dtype, device = self._placement
-        ends = outward(lower, upper, np.float32 if dtype == torch.float32 else np.float64)
+        ends = draw.in_float32 if dtype == torch.float32 else (draw.lower, draw.upper)
         return Interval(*(torch.from_numpy(end).to(device) for end in ends))
 
     @cached_property
@@ -97,7 +106,12 @@ class View:
         differences = self.target.differences
         assert differences
         lower, upper, steps = differences.around(self.draw.lower, self.draw.upper)
-        walk = Walk(self.target.single_graph, self._run_weights[0], self._interval(lower, upper), method)
+        walk = Walk(
+            self.target.single_graph,
+            self._run_weights[0],
+            self._interval(Draw(self.target, lower, upper, self.draw.members)),
+            method,
+        )
         slopes = gradient_interval(walk, margins.new_tensor(differences.rows))
         products = torch.stack([slopes.lower, slopes.upper])[:, None] * margins.new_tensor(steps)[:, :, None]
         bounds = products.flatten(0, 1).min(0).values.sum(2) + margins.new_tensor(differences.offsets)
