@@ -72,9 +72,8 @@ def warm_up(spec) -> None:
 
 
 if __name__ == "__main__":
-    print(
-        f"{'auto_LiRPA ' + lirpa.VERSION:22} propc: s  epochs  task loss certified | peer: the same                       | ratio"
-    )
+    columns = "  epochs  task loss certified"
+    print(f"{'auto_LiRPA ' + lirpa.VERSION:22} propc: s{columns[1:]} | peer: s{columns} | ratio")
     with tempfile.TemporaryDirectory() as scratch:
         for name, formula in SPECS.items():
             path = Path(scratch, "spec.prop")

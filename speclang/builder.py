@@ -163,7 +163,7 @@ class Box:
     def __init__(self, lower: ArrayLike, upper: ArrayLike) -> None:
         try:
             self.lower, self.upper = (
-                np.array(e.tolist() if hasattr(e, "tolist") else e, np.float64) for e in (lower, upper)
+                np.array(e.detach().cpu().numpy() if hasattr(e, "detach") else e, np.float64) for e in (lower, upper)
             )
         except (TypeError, ValueError) as error:
             raise BadValue(f"the ends of a box must be arrays of numbers: {error}") from error

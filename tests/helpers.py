@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from click.testing import CliRunner
 from onnx import helper, numpy_helper
 
 from propc.cli import commands
 from propc.compiler.circuit import Circuit
+from propc.compiler.model import Model
+from propc.runtime.bounds.backward import Graph
+from propc.runtime.bounds.intervals import Interval
+from propc.runtime.bounds.propagation import Walk
 from propc.speclang.evaluation import holds
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -76,6 +81,15 @@ def run(model, **feeds):
     session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
     types = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
     return session.run(None, {i.name: np.asarray(feeds[i.name], types[i.type]) for i in session.get_inputs()})[0]
+
+
+def torch_bounds(model, lower, upper, rows, method):
+    """Boxes by rows, from the torch walk over an ONNX model."""
+    net = Model(model, "m").net
+    weights = {name: torch.tensor(weight) for name, weight in net.weights.items()}
+    walk = Walk(Graph(net.nodes), weights, Interval(torch.tensor(lower), torch.tensor(upper)), method)
+    rows = {len(net.nodes) - 1: torch.tensor(rows)[None]}
+    return (walk.interval_bound(rows) if method == "IBP" else walk.concrete(*walk.linear_bound(rows))).numpy()
 
 
 def exact(values):

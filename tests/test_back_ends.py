@@ -44,6 +44,7 @@ def test_matrices_torch_and_onnx_give_the_margin(load, tmp_path, tree, batch):
         run(tmp_path / "spec.onnx", x=x, y=y),
         matrix_margins(np.load(tmp_path / "spec.npz"), x, y, None),
         spec.head()(torch.tensor(y), torch.tensor(x)).numpy(),
+        spec.head(relu=True)(torch.tensor(y), torch.tensor(x)).numpy(),
     ]
     for result in results:
         assert np.array_equal(result, results[0])

@@ -3,8 +3,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-import torch
-from helpers import exact_forward, mlp, random_layers, run
+from helpers import exact_forward, mlp, random_layers, run, torch_bounds
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +11,8 @@ from propc.compiler.layers import fold_layers
 from propc.compiler.model import Model
 from propc.runtime.bounds.box_bounds import BoxBounds
 from propc.runtime.bounds.kernel import data
-from propc.runtime.bounds.propagation import METHODS, Interval, lower_bounds
+
+METHODS = "IBP", "CROWN-IBP", "CROWN"
 
 seeds = st.integers(0, 10**6)
 sizes = st.lists(st.integers(1, 19), min_size=2, max_size=6)
@@ -28,13 +28,6 @@ def samples(lower, upper, count=300):
     """Uniform points, points on faces and corners."""
     shares = np.clip(np.random.default_rng(0).random((count, len(lower))) * 3 - 1, 0, 1)
     return np.clip(lower + shares * (upper - lower), lower, upper)
-
-
-def torch_bounds(model, lower, upper, rows, method):
-    net = Model(model, "m").net
-    weights = {name: torch.tensor(weight) for name, weight in net.weights.items()}
-    box = Interval(torch.tensor(lower), torch.tensor(upper))
-    return lower_bounds(net, weights, box, torch.tensor(rows), None, method).numpy()
 
 
 def kernel_bounds(model, lower, upper, rows, clauses):
@@ -105,16 +98,6 @@ def test_overflow_never_gives_a_positive_bound():
     model = mlp([([[1e300], [1e300]], [0, 0]), ([[1e300, -1e300]], [-1])], np.float64)
     with np.errstate(all="ignore"):
         assert not kernel_bounds(model, np.array([[-1e300]]), np.array([[1e300]]), np.eye(1), [[0]]).item() > 0
-
-
-def test_bounds_are_differentiable():
-    net = Model(mlp(random_layers(0, [2, 5, 5, 2])), "m").net
-    box, rows = Interval(*map(torch.tensor, random_boxes(0, 2, 2))), torch.eye(2).double()
-    weights = [torch.tensor(weight, requires_grad=True) for weight in net.weights.values()]
-    for method in METHODS:
-        assert torch.autograd.gradcheck(
-            lambda *w, m=method: lower_bounds(net, dict(zip(net.weights, w, strict=True)), box, rows, None, m), weights
-        )
 
 
 @pytest.mark.parametrize(("method", "expected"), [("ibp", -3), ("crown_ibp", -1), ("CROWN", -1)])

@@ -4,13 +4,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import graph, mlp, random_layers
+from helpers import graph, mlp, random_layers, torch_bounds
 
 import propc
 from propc.compiler import onnx_import
 from propc.compiler.layers import fold_layers
 from propc.compiler.model import Model
-from propc.runtime.bounds.propagation import Interval, lower_bounds
 
 RANDOM = np.random.default_rng(0)
 W = {name: RANDOM.normal(size=shape) for name, shape in {"m33": (3, 3), "m34": (3, 4), "m42": (4, 2), "v3": 3}.items()}
@@ -61,10 +60,9 @@ def test_folded_layers_and_the_torch_walk_match_onnx_runtime(name, dtype):
     points = np.random.default_rng(1).normal(size=(6, sum(model.input_sizes)))
     expected = np.array([model.run(point) for point in points])
     np.testing.assert_allclose(fold_layers(model.net).forward(points.T)[0].T, expected, atol=1e-5)
-    weights = {key: torch.tensor(weight) for key, weight in model.net.weights.items()}
-    box, rows = Interval(torch.tensor(points), torch.tensor(points)), torch.eye(expected.shape[1]).double()
     for method in ("IBP", "CROWN-IBP", "CROWN"):
-        np.testing.assert_allclose(lower_bounds(model.net, weights, box, rows, None, method), expected, atol=1e-5)
+        found = torch_bounds(model.proto, points, points, np.eye(expected.shape[1]), method)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_import_and_gradient_match_onnx2torch():
