@@ -42,16 +42,27 @@ class _Pick(_Fixed):
         return values.index_select(1, self.picks)
 
 
-class _Stage(_Fixed):
-    kept: Tensor
-    differences: Tensor | None
-    steps: Tensor
+class _Linear(_Fixed):
+    """With a bias even if it is zero, since auto_LiRPA 0.3 bounds only that form of a product well."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Array, bias: Array | None = None) -> None:
+        super().__init__(weight=weight, bias=np.zeros(len(weight), weight.dtype) if bias is None else bias)
 
     def forward(self, values: Tensor) -> Tensor:
-        kept = values @ _like(self.kept, values)
-        if self.differences is None:
-            return kept
-        return kept + (values @ _like(self.differences, values)).relu() @ _like(self.steps, values)
+        return nn.functional.linear(values, _like(self.weight, values), _like(self.bias, values))
+
+
+class _Stage(nn.Module):
+    def __init__(self, kept: _Linear, differences: _Linear, steps: _Linear) -> None:
+        super().__init__()
+        self.kept, self.excess = kept, nn.Sequential(differences, nn.ReLU(), steps)
+
+    def forward(self, values: Tensor) -> Tensor:
+        result: Tensor = self.kept(values) + self.excess(values)
+        return result
 
 
 def _like(constant: Tensor, values: Tensor) -> Tensor:
@@ -72,28 +83,22 @@ def min_max_gates(gates: Gates) -> nn.Module:
 
 
 def _relu_gates(gates: Gates) -> nn.Module:
-    def dense(matrix: Sparse) -> Array:
+    def dense(matrix: Sparse) -> _Linear:
         check_entries(*matrix.shape, "a layer of the head")
-        result = np.zeros(matrix.shape[::-1], np.float32)
-        result[matrix.columns, matrix.rows] = matrix.entries
-        return result
+        weight = np.zeros(matrix.shape, np.float32)
+        weight[matrix.rows, matrix.columns] = matrix.entries
+        return _Linear(weight)
 
-    def picking(picks: Array, width: int) -> Array:
+    def picking(picks: Array, width: int) -> _Linear:
         return dense(Sparse((len(picks), width), np.arange(len(picks)), picks, np.ones(len(picks))))
 
-    stages = [
-        _Stage(kept=picking(stage.kept, stage.width), differences=dense(stage.differences), steps=dense(stage.steps))
-        for stage in relu_stages(gates)
-    ]
-    return nn.Sequential(*stages or [_Stage(kept=picking(gates.schedule[1], gates.leaves), differences=None)])
+    stages = [_Stage(picking(s.kept, s.width), dense(s.differences), dense(s.steps)) for s in relu_stages(gates)]
+    return nn.Sequential(*stages) if stages else picking(gates.schedule[1], gates.leaves)
 
 
 class MarginHead(_Fixed):
     """`head(y, x=None, member=None)` gives batch by requirements, in `y`'s dtype. It has no parameters."""
 
-    on_inputs: Tensor | None
-    on_outputs: Tensor
-    offsets: Tensor
     member_rows: Tensor
     member_offsets: Tensor
     member_roots: Tensor | None
@@ -101,17 +106,16 @@ class MarginHead(_Fixed):
     def __init__(self, circuit: Circuit, *, relu: bool = False) -> None:
         (on_inputs, on_outputs), members = circuit.matrices(), circuit.members
         super().__init__(
-            on_inputs=None if on_inputs is None else on_inputs.T.copy(),
-            on_outputs=on_outputs.T.copy(),
-            offsets=circuit.offsets.nearest,
             member_rows=members.rows if members else None,
             member_offsets=members.offsets() if members else None,
             member_roots=members.roots if members else None,
         )
+        self.on_inputs = None if on_inputs is None else _Linear(on_inputs)
+        self.on_outputs = _Linear(on_outputs, circuit.offsets.nearest)
         self.gates = (_relu_gates if relu else min_max_gates)(circuit.gates)
 
     def forward(self, y: Tensor, x: Tensor | None = None, member: Tensor | None = None) -> Tensor:
-        rows = _times(y, self.on_outputs, "y") + _like(self.offsets, y)
+        rows = _times(y, self.on_outputs, "y")
         if self.on_inputs is not None:
             if x is None:
                 raise PropcError("this spec reads inputs", hint="call `head(y, x)`")
@@ -129,8 +133,10 @@ class MarginHead(_Fixed):
         return margins.numpy()
 
 
-def _times(batch: Tensor, matrix: Tensor, name: str) -> Tensor:
-    if not torch.jit.is_tracing() and (batch.shape[1:].numel() != len(matrix) or not batch.is_floating_point()):  # type: ignore[attr-defined, no-untyped-call]
+def _times(batch: Tensor, layer: _Linear, name: str) -> Tensor:
+    width = layer.weight.shape[1]
+    if not torch.jit.is_tracing() and (batch.shape[1:].numel() != width or not batch.is_floating_point()):  # type: ignore[attr-defined, no-untyped-call]
         found = f"{batch.dtype} of shape {list(batch.shape)}"
-        raise PropcError(f"`{name}` must be a batch of {len(matrix)} floats each, and it is {found}")
-    return (batch if batch.ndim == 2 else batch.reshape(len(batch), -1)) @ _like(matrix, batch)
+        raise PropcError(f"`{name}` must be a batch of {width} floats each, and it is {found}")
+    rows: Tensor = layer(batch if batch.ndim == 2 else batch.reshape(len(batch), -1))
+    return rows

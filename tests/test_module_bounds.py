@@ -187,7 +187,7 @@ def test_auto_lirpa_as_the_engine_gives_the_same_loss_and_gradient(lirpa, load, 
     spec, results = load("input x[2] in [-1, 1]\noutput y[2]\nproperty p { require abs(y) <= 0.1 }"), []
     for options in ({}, {"engine": "auto_lirpa", "bound_opts": OPTIONS}):
         torch.manual_seed(0)
-        module = dense(2, 8, 8, 2)
+        module = nn.Sequential(nn.Linear(2, 4), norm(nn.BatchNorm1d, 4), nn.ReLU(), dense(4, 8, 2))
         loss = spec.loss(module, method, **options)()
         results.append([loss, *torch.autograd.grad(loss, list(module.parameters()))])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

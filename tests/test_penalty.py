@@ -78,7 +78,7 @@ def test_monotonicity_is_trained_without_flattening_the_model():
         dense(4, 16, 1),
         torch.rand(512, 4),
     )
-    target = (x[:, 0] - 0.2).abs() + (x[:, 1] - x[:, 2]).abs()
+    target = (x[:, 0] - 0.4).abs() + 2 * (x[:, 1] - x[:, 2]).abs()
 
     def task():
         return (model(x)[:, 0] - target).square().mean()

@@ -1,6 +1,6 @@
 """Adds a spec to an ordinary training loop, and plots the result to `plain_loop.png`.
 
-The task asks for actions of up to 0.2, and the spec allows 0.1, so the network learns to saturate.
+The task asks for actions of up to 0.2, and the spec allows 0.1, so the spec holds the network back.
 """
 
 from pathlib import Path

@@ -36,7 +36,9 @@ class LirpaEngine:
                 flat = module if self._model.output_is_flat else nn.Sequential(module, nn.Flatten())
                 bounded = self._library.BoundedModule(flat, lower[:1], bound_opts=self._options, device=like.device)
                 self._bounded = {(like.device, like.dtype): bounded}
-                bounded.eval()
+            # Its `eval()` would freeze the user's parameters: their nodes copy their mode to `requires_grad`.
+            for node in bounded.modules():
+                node.training = isinstance(getattr(node, "param", None), nn.Parameter) and node.param.requires_grad
         points = self._library.BoundedTensor(
             (lower + upper) / 2, self._library.PerturbationLpNorm(x_L=lower, x_U=upper)
         )
