@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from propc.compiler.capture.rules import numbers_of
 from propc.compiler.capture.tracer import Tracer
-from propc.compiler.net import Net
+from propc.compiler.capture.weights import Cast, Recipe
+from propc.compiler.net import Net, Node
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.numbers import Array, Floats, FloatType
 from propc.speclang.spec import Signature
@@ -46,7 +47,8 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
         yield
     finally:
         for child, mode in modes.items():
-            child.training = mode
+            if child.training != mode:
+                child.train(mode)
 
 
 class TorchModel:
@@ -56,6 +58,8 @@ class TorchModel:
         self.module, self._hidden = unwrapped(module), hidden
         self.origin = f"the module {type(self.module).__name__}"
         children = dict(self.module.named_modules())
+        if any(isinstance(child, torch.jit.ScriptModule) for child in children.values()):
+            raise PropcError(f"{self.origin} is or holds TorchScript", hint="pass the module that it was made from")
         for name in set(hidden) - children.keys():
             raise PropcError(f"{self.origin} has no submodule `{name}`", hint=did_you_mean(name, children))
         tensors = (
@@ -67,8 +71,22 @@ class TorchModel:
         self._first = next(((owner, name) for owner, name, tensor in tensors if tensor.is_floating_point()), None)
         self.shapes = self._fitting(candidates)
         self.input_sizes = list(map(math.prod, self.shapes))
+        self._captured_as = self.like.dtype, self.like.device
+        # Whatever slips out of the tracer's sight becomes a constant, which then differs between two inputs.
+        nodes, recipes = self._trace(np.random.default_rng(0).normal(size=sum(self.input_sizes)))
+        self.nodes, self._recipes = self._trace(np.zeros(sum(self.input_sizes)))
+        with torch.no_grad():
+            same = len(nodes) == len(self.nodes) and all(
+                name in recipes and torch.equal(recipes[name](Cast()).nan_to_num(), own(Cast()).nan_to_num())
+                for name, own in self._recipes.items()
+            )
+        if not same:
+            hint = "build tensors from computed values with `torch.stack` or `torch.cat`, and keep no state"
+            raise PropcError(f"{self.origin} does something to its input that no torch operation shows", hint=hint)
+
+    def _trace(self, point: Floats) -> tuple[tuple[Node, ...], dict[str, Recipe]]:
         with self._running():
-            inputs = self._inputs(np.zeros(sum(self.input_sizes)))
+            inputs = self._inputs(point)
             tracer = Tracer(self.module, inputs)
             with tracer.recording():
                 outputs = self._outputs(inputs)
@@ -76,9 +94,8 @@ class TorchModel:
                 numbers = [numbers_of(tracer.build, tracer.operand(output)) for output in outputs]
             except NotImplementedError as reason:
                 raise tracer.refusal("return", reason) from None
-        self.output_is_flat = outputs[0].ndim == 2
-        self.output_sizes = [output.numel() for output in outputs]
-        self.nodes, self._recipes = tracer.build.finish(numbers)
+        self.output_is_flat, self.output_sizes = outputs[0].ndim == 2, [output.numel() for output in outputs]
+        return tracer.build.finish(numbers)
 
     @property
     def like(self) -> Tensor:
@@ -91,19 +108,18 @@ class TorchModel:
 
     def weights(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
         """Computed from the parameters as they are now, so gradients reach them."""
-
-        def cast(tensor: Tensor) -> Tensor:
-            if tensor.dtype == dtype and tensor.device == device:
-                return tensor
-            return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
+        now = self.like.dtype, self.like.device
+        cast = Cast(dtype, device, own=None if now == self._captured_as else Cast(*now, keeps_integers=True))
         return {name: recipe(cast) for name, recipe in self._recipes.items()}
+
+    def check_certifiable(self) -> None:
+        if self.like.dtype not in (torch.float32, torch.float64):
+            raise PropcError(f"{self.origin} must be float32 or float64 to be certified, not {self.like.dtype}")
 
     @cached_property
     def net(self) -> Net:
         """A snapshot, for proofs."""
-        if self.like.dtype not in (torch.float32, torch.float64):
-            raise PropcError(f"{self.origin} must be float32 or float64 to be certified, not {self.like.dtype}")
+        self.check_certifiable()
         with torch.no_grad():
             weights = {name: w.numpy().copy() for name, w in self.weights(torch.float64, torch.device("cpu")).items()}
         if not all(np.isfinite(weight).all() for weight in weights.values()):

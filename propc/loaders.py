@@ -19,7 +19,7 @@ from propc.speclang.files import StrPath, read_bytes
 from propc.speclang.vnnlib_cases import OutputSemantics
 
 _OLDEST_OPSET = 13  # That onnx2torch has converters for throughout.
-_RANDOM_POINTS, _MOST_BOXES = 128, 16
+_RANDOM_POINTS, _MOST_BOXES = 128, 1024
 
 
 def load_vnnlib_property(

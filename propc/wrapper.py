@@ -87,7 +87,7 @@ class PropertyModelWrapper:
             "training_options": asdict(strategy),
             "properties": digest,
             "model": [(name, str(w.dtype), list(w.shape)) for name, w in weights.items() if isinstance(w, Tensor)],
-            "task_loss": task_loss,
+            "task_loss": [task_loss, getattr(task_loss, "reduction", None)],
             "optimizer_func": [type(optimiser), optimiser.defaults],
             "lr_scheduler_func": [type(scheduler), dict(lr_scheduler_kwargs or {})],
             "engine": asdict(self._engine),
@@ -136,9 +136,9 @@ class PropertyModelWrapper:
             raise PropcError("a loader must have a length, and at least one batch")
         sizes = [[len(loader), len(getattr(loader, "dataset", loader))] for loader in loaders]  # type: ignore[arg-type]
         if self._is_loaded and self._resumption:
-            if sizes != self._resumption["sizes"]:
+            if self._resumption["sizes"] not in (None, sizes):
                 raise PropcError("the loaders differ in number or size from those of the checkpoint")
-            checkpoints.restore_random_state(self._resumption["random"], loaders)
+            checkpoints.restore_random_state(self._resumption["random"], loaders if self._resumption["sizes"] else [])
         self._is_loaded = False
         with bar((end - self.epoch) * sizes[0][0], unit="batch", disable=not self._shows_progress) as shown:
             while self.epoch < end:
@@ -173,8 +173,9 @@ class PropertyModelWrapper:
 
     def save_checkpoint(self, path: StrPath) -> None:
         self._check_is_trajectory()
+        resumption = self._resumption or {"random": checkpoints.random_state([]), "sizes": None}
         checkpoints.save(
-            path, {"configuration": self._described(), "resumption": self._resumption, **self._trainer.state_dict()}
+            path, {"configuration": self._described(), "resumption": resumption, **self._trainer.state_dict()}
         )
 
     def load_checkpoint(self, path: StrPath) -> None:

@@ -64,6 +64,8 @@ class Term:
         return Term(self.form.scaled(_constant(factor)))
 
     def __truediv__(self, divisor: object) -> Term:
+        if not _constant(divisor):
+            raise BadValue("division by zero")
         return Term(self.form.scaled(1 / _constant(divisor)))
 
     __radd__, __rmul__ = __add__, __mul__

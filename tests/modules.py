@@ -58,7 +58,15 @@ def _extremes(self, x):
     return torch.stack([hidden.amax(1), torch.minimum(hidden[:, 0], x[:, 1]), hidden.mean(1), hidden.min(1).values], 1)
 
 
+def _selections(self, x):
+    hidden = torch.where(torch.tensor([True, False, True]), self.a(x), torch.tensor(0))
+    out = torch.empty(len(x), 4, dtype=x.dtype)
+    out[:, :3], out[:, 3] = hidden.clamp(-1e6, torch.finfo(torch.float32).max), torch.tensor(1)
+    return out
+
+
 MODULES = {
+    "selections": lambda: (Function(_selections, a=dense(2, 5, 3)), (2,)),
     "dense": lambda: (dense(3, 8, 8, 2), (3,)),
     "linear": lambda: (nn.Sequential(nn.Linear(3, 4, bias=False), nn.Linear(4, 2)), (3,)),
     "batch norm": lambda: (

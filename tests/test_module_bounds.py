@@ -1,5 +1,6 @@
 """Torch modules: their capture, and bounds on them."""
 
+import itertools
 import math
 from importlib import import_module
 from importlib.util import find_spec
@@ -197,6 +198,19 @@ def _branching(self, x):
     return x if x.sum() > 0 else -x
 
 
+def _swallowing(self, x):
+    try:
+        return x.tanh()
+    except Exception:
+        return x
+
+
+def _masking(self, x):
+    padded = torch.full((1, 3), -torch.inf)
+    padded[:, :2] = x
+    return padded.amax(1).expand(1, 2)
+
+
 def _leaking(self, x):
     return x * (2 if x.tolist()[0][0] > 0.999 else 1)
 
@@ -212,6 +226,11 @@ def _leaking(self, x):
         (Function(lambda self, x: x.long().float()), "has the type torch.int64"),
         (Function(lambda self, x: x.half().float()), "has the type torch.float16"),
         (Function(lambda self, x: x[:, x.max(1).indices].expand(1, 2)), "position of a maximum"),
+        (Function(lambda self, x: torch.tensor([[x[0, 0], x[0, 1]]])), "`tensor`.*Python code reads"),
+        (Function(lambda self, x: torch.FloatTensor([[x[0, 0], x[0, 1]]])), "Python code reads|no torch operation"),
+        (Function(lambda self, x: x + next(self.calls), calls=itertools.count()), "no torch operation shows"),
+        (Function(_swallowing), "`tanh`"),
+        (Function(_masking), "or an infinity"),
         (nn.Linear(3, 2), r"fails on an input of shape \[1, 2\]"),
     ],
 )
@@ -234,3 +253,13 @@ def test_a_hidden_tensor_is_a_submodules_result(load):
     module[0].weight.data.fill_(2), module[0].bias.data.fill_(-1)
     spec = load('input x in [0, 1]\noutput y\nhidden h "0"\nproperty p { require abs(h) <= 3 }')
     assert spec.bounds(module)["p"].tolist() == [2, 2]
+
+
+def test_derived_weights_keep_the_modules_precision_and_buffers_stay_live(load):
+    module = Function(lambda self, x: x * (self.w <= 0.1) * self.mask, w=nn.Parameter(torch.tensor([0.1])))
+    module.register_buffer("mask", torch.tensor([False]))
+    spec = load("input x in [0, 1]\noutput y\nproperty p { require y <= 0.5 }")
+    penalty = spec.loss(module)
+    assert penalty.minimum_lower_bound() == 0.5
+    module.mask.fill_(True)
+    assert penalty.minimum_lower_bound() == -0.5 == spec.bounds(module)["p"].item()

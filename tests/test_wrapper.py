@@ -79,8 +79,10 @@ def test_outcomes_of_cells():
     assert outcome(Y[0] > -0.01) == ("certified", None)
     assert outcome(Y[0] >= 0) == outcome(Y[0] >= 0, complete=True) == ("unknown", None)
     assert outcome(Y[0] > 0.5) == ("violated", 0.5)
-    assert outcome(Y[0] > 0) == ("unknown", None)
-    assert outcome(Y[0] > 0, complete=True) == ("violated", 0)
+    assert outcome(Y[0] > 0) == ("violated", 0)
+    hole = Or(Y[0] <= 0.2, Y[0] >= 0.3)
+    assert outcome(hole) == ("unknown", None)
+    assert outcome(hole, complete=True) == ("violated", pytest.approx(0.25, abs=0.05))
     assert outcome(Or(Y[0] > 0.4, Y[0] < 0.6), method="IBP", complete=True) == ("certified", None)
     assert outcome(Y[0] > 0, complete=True, timeout=1e-9) == ("timeout", None)
 
@@ -281,3 +283,33 @@ def test_the_builders_margins():
     formula = And(propc.Le(2 * Y[0] - 1, np.float32(0.5) * Y[1], scale=4), Or(Y[1] > 2, 1 - Y[1] / 2 >= 3))
     assert formula.margin([[0, 4], [0, 2]]).tolist() == [0.75, 0]
     assert formula.holds([[0, 4], [0, 2]]).tolist() == [True, False]
+
+
+def test_rounding_never_certifies_a_cell():
+    def report(model, formula, lower, upper):
+        return controller(spec=PropertySpec("p", formula, [Box(lower, upper)]), model=model)[0].certify_properties()
+
+    assert report(linear([1.0, 0.0], 1.0), Y[0] > 1, [1e-9, 0], [2e-9, 0])["cells"][0]["outcome"] == "violated"
+    for seed in range(20):  # The margin is zero at a corner that is not replayed.
+        weight = (np.random.default_rng(seed).random(2) * [1e6, -1e6]).tolist()
+        assert not report(linear(weight).double(), Y[0] > 0, [0, -1.3], [0.7, 0])["certified"]
+    with pytest.raises(propc.PropcError, match="must be float32 or float64"):
+        report(linear([1.0, 0.0]).bfloat16(), Y[0] > -1, [0, 0], [1, 1])
+
+
+def test_a_checkpoint_from_before_the_first_epoch_resumes_too(tmp_path):
+    first, loader = controller(**SHORT)
+    first.save_checkpoint(tmp_path / "c.npz")
+    first.train_model(loader)
+    second = controller(1, **SHORT)[0]
+    second.load_checkpoint(tmp_path / "c.npz")
+    second.train_model(loader)
+    assert_same_weights(first, second)
+
+
+def test_batches_of_one_leave_the_statistics_alone():
+    model = nn.Sequential(nn.BatchNorm1d(2), dense(2, 2))
+    model[0].running_mean.fill_(5)
+    wrapper, loader = controller(model=model, **SHORT, population_bn=True)
+    wrapper.train_model(DataLoader(loader.dataset, 1), end_epoch=1)
+    assert model[0].running_mean.tolist() == [5, 5]

@@ -14,7 +14,7 @@ import torch
 
 from propc.compiler import net
 from propc.compiler.capture.builder import Builder, fixed
-from propc.compiler.capture.weights import Recipe
+from propc.compiler.capture.weights import Cast, Recipe
 from propc.speclang.numbers import Ints
 
 
@@ -34,6 +34,7 @@ class Known:
 Operand = Computed | Known | float
 Rule = Callable[..., Ints]
 RULES: dict[str, Rule] = {}
+_NEAR_EDGE = 100
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -193,8 +194,11 @@ def _clamp(build: Builder, self: Operand, min: Operand | None = None, max: Opera
     for limit, sign in ((min, 1), (max, -1)):
         if limit is not None and not (isinstance(limit, float) and math.isinf(limit)):
             edge = numbers_of(build, limit)
-            excess = build.relu(build.sum(build.times(numbers, sign), build.times(edge, -sign)))
-            numbers = build.sum(edge, build.times(excess, sign))
+            # `edge + relu(x - edge)` has exact intervals, but a distant edge would swallow `x` in rounding.
+            is_near = not isinstance(limit, Computed) and _known(limit).recipe(Cast()).abs().max() <= _NEAR_EDGE
+            base, other = (edge, numbers) if is_near else (numbers, edge)
+            excess = build.relu(build.sum(build.times(other, sign), build.times(base, -sign)))
+            numbers = build.sum(base, build.times(excess, sign))
     return numbers
 
 

@@ -28,8 +28,10 @@ _MOVES = frozenset(
     | {"reflection_pad1d", "reflection_pad2d", "repeat", "replication_pad1d", "replication_pad2d", "roll", "stack"}
     | {"upsample_nearest2d", "where", "_to_copy", "_unsafe_index"}
 )
-_SHAPE_ONLY = ("new_", "empty_like", "full_like", "ones_like", "zeros_like")
-_ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})
+_SHAPE_ONLY = ("new_", "full_like", "ones_like", "zeros_like")
+_ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "item", "__float__", "__int__", "__bool__"})
+_CONSTRUCTORS = frozenset({"as_tensor", "asarray", "new", "new_tensor", "tensor"})
+_INDEX_ARGUMENTS = ("condition", "index", "indices")
 _UNUSABLE = -1  # The number of an element that may be carried along, but never computed with.
 
 
@@ -43,6 +45,7 @@ class Tracer(TorchDispatchMode):
         self.build, self._module, self._recipes = Builder(), module, Recipes(module)
         self._shadows: dict[int, tuple[Tensor, Ints]] = {}  # Holding each tensor keeps its storage its own.
         self._places: list[str] = []
+        self._refused: Unsupported | None = None
         sizes = [tensor.numel() for tensor in inputs]
         numbers = self.build.add(net.Input(sum(sizes)), (sum(sizes),))
         for tensor, own in zip(inputs, np.split(numbers, np.cumsum(sizes[:-1], dtype=np.int64)), strict=True):
@@ -57,11 +60,14 @@ class Tracer(TorchDispatchMode):
                 stack.enter_context(child.register_forward_hook(lambda *_: self._places.pop() and None))
             with _EscapeGuard(self), self:
                 yield
+        if self._refused:  # The module caught it, and went on another way.
+            raise self._refused
 
     def refusal(self, operation: str, reason: object) -> Unsupported:
         place = self._places[-1] if self._places else type(self._module).__name__
         hint = "docs/training.md lists the operations that have bounds"
-        return Unsupported(f"cannot bound `{operation}` in {place}: {reason}", hint=hint)
+        self._refused = Unsupported(f"cannot bound `{operation}` in {place}: {reason}", hint=hint)
+        return self._refused
 
     def is_computed(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.numel() > 0 and storage_of(value) in self._shadows
@@ -85,7 +91,7 @@ class Tracer(TorchDispatchMode):
         if not self.is_computed(value):
             return Known(self._recipes.of(value), tuple(value.shape))
         if (numbers := self._view(value).copy()).min() == _UNUSABLE:
-            raise NotImplementedError("it reads the position of a maximum")
+            raise NotImplementedError("it reads the position of a maximum, or an infinity")
         return Computed(numbers)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -100,10 +106,12 @@ class Tracer(TorchDispatchMode):
         writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags and "batch_norm" not in name
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise NotImplementedError("it is random")
+        if "empty" in name:
+            return func(*args, **kwargs).zero_()
         if name.startswith(_SHAPE_ONLY):
             return func(*args, **kwargs)
         is_computed, is_live = any(map(self.is_computed, tensors)), any(map(self._recipes.is_live, tensors))
-        if name == "_local_scalar_dense" and (is_computed or is_live):
+        if name == "_local_scalar_dense" and (is_computed or (is_live and args[0].is_floating_point())):
             raise NotImplementedError("Python code reads a value that depends on the input or on a parameter")
         if writes and (not func._schema.arguments[0].is_write or self._recipes.is_live(args[0])):
             raise NotImplementedError("it writes into a parameter, or through `out=`")
@@ -128,7 +136,8 @@ class Tracer(TorchDispatchMode):
     def _adopt(self, tensor: Tensor) -> None:
         """Give a shadow to a constant that is about to be written to, such as the `zeros` of a result."""
         whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-        self._write(whole, numbers_of(self.build, self.operand(whole.nan_to_num(0, 0, 0))))
+        numbers = numbers_of(self.build, self.operand(whole.nan_to_num(0, 0, 0)))
+        self._write(whole, np.where(whole.isfinite().cpu().numpy(), numbers, _UNUSABLE))
 
     def _lower(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Ints:
         named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
@@ -138,16 +147,16 @@ class Tracer(TorchDispatchMode):
             raise NotImplementedError("there is no rule for this operation")
 
         def numbered(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.is_floating_point():
-                numbers = numbers_of(self.build, self.operand(value)) if value.numel() else np.zeros(tuple(value.shape))
-                return torch.tensor(numbers, dtype=torch.float64)
-            if isinstance(value, Tensor):
-                self.operand(value)
-                if name in ("cat", "copy", "stack") or self._recipes.is_live(value):
-                    raise NotImplementedError("it moves integers, or its indices depend on a parameter")
+            if not isinstance(value, Tensor):
+                return value
+            numbers = numbers_of(self.build, self.operand(value)) if value.numel() else np.zeros(tuple(value.shape))
+            return torch.tensor(numbers, dtype=torch.float64)
+
+        def index(value: Any) -> Any:
+            self.operand(value)  # Refuses the position of a maximum.
             return value.cpu() if isinstance(value, Tensor) else value
 
-        moved = tree_map(numbered, named)
+        moved = {key: tree_map(index if key in _INDEX_ARGUMENTS else numbered, value) for key, value in named.items()}
         if name == "_to_copy":
             return np.asarray(moved["self"].numpy().astype(np.int64))
         if name in ("constant_pad_nd", "fill") and not isinstance(moved.get("value"), Tensor):
@@ -163,6 +172,8 @@ class _EscapeGuard(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _ESCAPES and self._tracer.is_computed(args[0]):
-            raise self._tracer.refusal(func.__name__, "Python code reads a value that depends on the input")
+        name, listed = getattr(func, "__name__", ""), [a for a in args if isinstance(a, list | tuple)]
+        read = args[:1] if name in _ESCAPES else tree_leaves(listed) if name in _CONSTRUCTORS else ()
+        if any(map(self._tracer.is_computed, read)):
+            raise self._tracer.refusal(name, "Python code reads a value that depends on the input")
         return func(*args, **(kwargs or {}))

@@ -1,14 +1,32 @@
 """Recipes for the tensors of a module that do not depend on its input."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-Cast = Callable[[Tensor], Tensor]
-# Computes a weight from the module's parameters as they are now, after casting each.
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    """Brings a tensor to a type and a device. `own` does so for the module's, if it has moved since its capture."""
+
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    own: Cast | None = None
+    keeps_integers: bool = False
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if self.dtype is None or (tensor.dtype == self.dtype and tensor.device == self.device):
+            return tensor
+        return tensor.to(self.device, None if self.keeps_integers and not tensor.is_floating_point() else self.dtype)
+
+
+# Computes a weight from the module's parameters as they are now.
 Recipe = Callable[[Cast], Tensor]
 
 
@@ -24,7 +42,7 @@ class Recipes:
         self._owners: dict[int, tuple[Tensor, Recipe]] = {}
         for owner in module.modules():
             for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
-                if tensor.is_floating_point() and tensor.numel():
+                if tensor.numel():
                     self._live[id(tensor)] = self._owners[storage_of(tensor)] = tensor, _looking_up(owner, name)
 
     def is_live(self, tensor: Tensor) -> bool:
@@ -67,7 +85,9 @@ def _applying(operator: Callable[..., Any], recipes: Any, place: int) -> Recipe:
         return lambda cast: positional[0].recipe(cast).t()
 
     def recipe(cast: Cast) -> Tensor:
-        args, kwargs = tree_map(lambda i: i.recipe(cast) if isinstance(i, _Ingredient) else i, (positional, named))
+        # In the module's own precision, or a threshold or a rounding could come out differently.
+        own = cast.own or (cast if cast.keeps_integers else Cast())
+        args, kwargs = tree_map(lambda i: i.recipe(own) if isinstance(i, _Ingredient) else i, (positional, named))
         return cast(tree_leaves(operator(*args, **kwargs))[place])
 
     return recipe

@@ -11,6 +11,7 @@ import torch
 from propc.compiler.boxes import Box
 from propc.compiler.compiled import Case, CompiledSpec
 from propc.compiler.system import Models
+from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.propagation import Method
 from propc.runtime.clock import Deadline
 from propc.runtime.search.decide import Options, decide
@@ -19,12 +20,12 @@ from propc.runtime.search.problem import Problem
 from propc.runtime.search.witness import Witnesses
 from propc.runtime.training.cells import Cells, DatasetCells, Partition, Refinement
 from propc.runtime.training.targets import Engine, targets_of
-from propc.runtime.training.views import Draw, sound_margins
+from propc.runtime.training.views import Draw, View, sound_margins
 from propc.speclang.formula import Bounds
-from propc.speclang.numbers import Floats, Rationals
+from propc.speclang.numbers import Bools, Floats, Rationals
 from propc.speclang.spec import scalings
 
-_NOISE = 1e-11  # A float64 bound this close to zero may be zero.
+_NOISE = 2.0**-46  # A float64 bound this close to zero, relative to its terms, may be zero.
 _FLOAT64 = torch.float64, torch.device("cpu")
 
 
@@ -44,31 +45,49 @@ def member_margins(spec: CompiledSpec, models: Models, method: Method) -> dict[s
     return found
 
 
-def is_certified(margins: Floats) -> Any:
-    return (np.isfinite(margins) & (margins > _NOISE)).all(axis=-1)
+@torch.no_grad()
+def _clearances(draw: Draw, margins: Floats) -> Floats:
+    """By cell: how far its worst bound is above what rounding could explain."""
+    lowest = np.where(np.isfinite(margins), margins, -np.inf).min(axis=1)
+    noise: Floats = _NOISE * View(draw, _FLOAT64).magnitudes().numpy()
+    return np.where(np.isfinite(noise), lowest - noise, -np.inf)
+
+
+@torch.no_grad()
+def _passes_replay(draw: Draw) -> Bools:
+    """By cell: whether the module itself has positive margins at its middle and two corners."""
+    system, view = draw.target.system, View(draw, _FLOAT64)
+    passes = np.ones(len(draw.lower), np.bool_)
+    for points in ((draw.lower + draw.upper) / 2, draw.lower, draw.upper):
+        points = points.astype(system.dtype).astype(np.float64)
+        outputs = np.array([system.run(point) for point in points])
+        passes &= (view.given(torch.from_numpy(points), torch.from_numpy(outputs))[0] > 0).all(1).numpy()
+    return passes
 
 
 def refined(cells: Partition, method: Method, batch_size: int, limits: Refinement) -> Partition:
     """A copy, split until every cell is certified or at a limit."""
     cells, limits = Partition(cells.targets, cells.splits), replace(limits, split_count=1 << 30)
     while True:
-        lowest = [np.nan_to_num(m.min(axis=1), nan=-1) - _NOISE for _, m in cell_margins(cells, method, batch_size)]
+        lowest = [_clearances(*part) for part in cell_margins(cells, method, batch_size)]
         if not cells.refine(np.concatenate(lowest), limits):
             return cells
 
 
-def cell_report(draw: Draw, margins: Floats, models: Models, is_own_box: bool, timeout: float | None) -> dict[str, Any]:
+def _cell_report(
+    draw: Draw, margins: Floats, is_proved: bool, models: Models, is_own_box: bool, timeout: float | None
+) -> dict[str, Any]:
     """On the one cell of `draw`. With a `timeout`, the search decides what the bounds leave open."""
     target, member = draw.target, int(draw.target.members[draw.members[0]])
     shared = np.concatenate(target.system.feeds)
     lower, upper = draw.lower[0, shared], draw.upper[0, shared]
     report = {"property": target.property.member_name(member), "lower": lower.tolist(), "upper": upper.tolist()}
     report |= {"lower_bounds": margins.tolist(), "graph": "the module's own operations", "witness": None}
-    if is_certified(margins):
+    if is_proved:
         return report | {"outcome": "certified", "decided_by": "bounds"}
     spec = _on_cell(draw, member, lower, upper, is_own_box)
     if timeout is None:
-        found = _broken_at_the_middle(spec, models)
+        found = _witness_at_a_glance(spec, models)
         return report | {"outcome": "violated" if found else "unknown", "decided_by": "bounds", "witness": found}
     progress: list[Progress] = []
     deadline = Deadline(timeout)
@@ -94,13 +113,14 @@ def _on_cell(draw: Draw, member: int, lower: Floats, upper: Floats, is_own_box: 
     return CompiledSpec((replace(prop, cases=(Case(replace(case.region, boxes=boxes), case.requirements),)),), None, ())
 
 
-def _broken_at_the_middle(spec: CompiledSpec, models: Models) -> list[float] | None:
+def _witness_at_a_glance(spec: CompiledSpec, models: Models) -> list[float] | None:
     (prop,) = spec.properties
     if not prop.cases[0].region.boxes:
         return None
     problem = Problem(spec, prop, models)
     witnesses = Witnesses(problem)
-    witnesses.replay((problem.lower[0] + problem.upper[0]) / 2, 0)
+    for point in ((problem.lower[0] + problem.upper[0]) / 2, problem.lower[0], problem.upper[0]):
+        witnesses.replay(point, 0)
     return next((witness.model_input.tolist() for witness in witnesses.found.values()), None)
 
 
@@ -108,8 +128,14 @@ def certify_cells(own: Cells, models: Models, method: Method, batch_size: int, t
     cells, lowest, is_dataset = [], np.inf, isinstance(own, DatasetCells)
     for draw, margins in cell_margins(own, method, batch_size):
         lowest = min(lowest, float(np.nan_to_num(margins, nan=-np.inf).min()))
+        for model in draw.target.system.models:
+            if isinstance(model, TorchModel):
+                model.check_certifiable()
+        proved = (_clearances(draw, margins) > 0) & _passes_replay(draw)
         for place, row in enumerate(margins):
-            cells.append(cell_report(draw.part(slice(place, place + 1)), row, models, is_dataset, timeout))
+            cells.append(
+                _cell_report(draw.part(slice(place, place + 1)), row, proved[place], models, is_dataset, timeout)
+            )
     count = sum(cell["outcome"] == "certified" for cell in cells)
     return {
         "certified": count == len(cells),

@@ -119,13 +119,14 @@ class Trainer:
     def _estimate_statistics(self, loader: Loader) -> None:
         """BatchNorm's statistics become the plain mean over the task's batches."""
         norms = {m: m.momentum for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+        # A lone vector has no variance.
+        batches = (inputs for inputs, _ in self._batches(loader) if len(inputs) > 1 or inputs.ndim > 2)
         try:
-            for norm in norms:
-                norm.reset_running_stats()
-                norm.train().momentum = None
-            for inputs, _ in self._batches(loader) if norms else ():
-                if len(inputs) > 1:  # One sample has no variance.
-                    self.model(inputs)
+            for number, inputs in enumerate(batches if norms else ()):
+                for norm in () if number else norms:
+                    norm.reset_running_stats()
+                    norm.train().momentum = None
+                self.model(inputs)
         finally:
             for norm, momentum in norms.items():
                 norm.eval().momentum = momentum

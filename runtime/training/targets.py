@@ -46,10 +46,12 @@ class Engine:
     def __post_init__(self) -> None:
         if self.name not in ("propc", "auto_lirpa"):
             raise PropcError(f"there is no engine `{self.name}`", hint="choose `propc` or `auto_lirpa`")
+        if not isinstance(self.slope_steps, int) or self.slope_steps < 0:
+            raise PropcError(f"`iteration` must be a whole number, 0 or more, not {self.slope_steps!r}")
 
     @property
-    def slope_steps(self) -> int:
-        return int(self.options.get("optimize_bound_args", {}).get("iteration", 20))
+    def slope_steps(self) -> Any:
+        return self.options.get("optimize_bound_args", {}).get("iteration", 20)
 
 
 class Matrices(NamedTuple):

@@ -128,7 +128,21 @@ class View:
 
     def at(self, points: Tensor, weights: Weights | None = None) -> tuple[Tensor, Tensor]:
         """The goals' margins at one point for each cell, and whether any goal fails there."""
-        matrices, outputs = self._matrices, evaluate(self.target.graph.nodes, weights or self.weights, points)
+        return self.given(points, evaluate(self.target.graph.nodes, weights or self.weights, points))
+
+    def magnitudes(self) -> Tensor:
+        """By cell: how large the terms of its bounds can be, which is what their rounding scales with."""
+        matrices, sizes = self._matrices, {name: weight.abs() for name, weight in self.weights.items()}
+        points = torch.maximum(self.box.lower.abs(), self.box.upper.abs())
+        outputs = evaluate(self.target.graph.nodes, sizes, points)
+        rows = (matrices.on_outputs.abs() @ outputs[:, :, None])[:, :, 0] + matrices.offsets.abs()
+        if matrices.on_inputs is not None:
+            rows = rows + (matrices.on_inputs.abs() @ points[:, :, None])[:, :, 0]
+        return rows.amax(1)
+
+    def given(self, points: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """As `at`, for outputs from elsewhere."""
+        matrices = self._matrices
         rows = (matrices.on_outputs @ outputs[:, :, None])[:, :, 0] + matrices.offsets
         if matrices.on_inputs is not None:
             rows = rows + (matrices.on_inputs @ points[:, :, None])[:, :, 0]
