@@ -38,6 +38,7 @@ class Specification(Compilable):
 
     def __init__(self, compiled: CompiledSpec, path: StrPath, source: Spec | None) -> None:
         self.compiled, self._path, self.source = compiled, path, source
+        self.arithmetic = compiled.arithmetic
 
     def __repr__(self) -> str:
         return f"<propc spec {self._path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"

@@ -25,6 +25,7 @@ class Compilable:
     """What can be trained against or certified."""
 
     input_shape: tuple[int, ...] | None = None  # Of one sample, where the spec's own tensors do not say.
+    arithmetic: str | None = None
 
     def compiled_for(self, model: ModelSources, input_shape: Sequence[int] | None = None) -> CompiledSpec:
         raise NotImplementedError
@@ -61,7 +62,7 @@ class PropertySpec(Compilable):
         ends = zip(regions["lower"], regions["upper"], strict=True)
         boxes = [Box(lower.reshape(shape), upper.reshape(shape)) for lower, upper in ends]
         spec = PropertySpec(first.name, Condition(ir.And(first.member(0).cases[0].goals)), boxes)
-        spec._compiled = compiled
+        spec._compiled, spec.arithmetic = compiled, compiled.arithmetic
         return spec
 
     def __repr__(self) -> str:

@@ -88,7 +88,7 @@ class PropertyModelWrapper:
             "properties": digest,
             "model": [(name, str(w.dtype), list(w.shape)) for name, w in weights.items() if isinstance(w, Tensor)],
             "task_loss": [task_loss, getattr(task_loss, "reduction", None)],
-            "optimizer_func": [type(optimiser), optimiser.defaults],
+            "optimizer_func": [type(optimiser), getattr(optimizer_func, "keywords", {})],
             "lr_scheduler_func": [type(scheduler), dict(lr_scheduler_kwargs or {})],
             "engine": asdict(self._engine),
         }
@@ -212,7 +212,11 @@ class PropertyModelWrapper:
         dataset = self._dataset if properties is None else None
         if dataset is not None and (complete or refine):
             raise PropcError("a property data set takes neither refinement nor complete verification")
-        cells, models, _ = self._cells(self._properties if properties is None else _listed(properties), dataset)
+        specs = self._properties if properties is None else _listed(properties)
+        for arithmetic in {spec.arithmetic for spec in specs} - {None, "real"}:
+            hint = 'load it with `arithmetic="real"`'
+            raise PropcError(f"a spec asks for {arithmetic}, whose rounding these bounds do not cover", hint=hint)
+        cells, models, _ = self._cells(specs, dataset)
         chosen, size, trained = method_named(method), self._settings.property_batch_size, self._trainer.objective.cells
         if isinstance(cells, Partition):
             cells = Partition(

@@ -313,3 +313,9 @@ def test_batches_of_one_leave_the_statistics_alone():
     wrapper, loader = controller(model=model, **SHORT, population_bn=True)
     wrapper.train_model(DataLoader(loader.dataset, 1), end_epoch=1)
     assert model[0].running_mean.tolist() == [5, 5]
+
+
+def test_a_float32_claim_is_not_certified_by_real_bounds(load):
+    spec = load("arithmetic float32\ninput x[2] in [0, 1]\noutput y\nproperty p { require y < 9 }")
+    with pytest.raises(propc.PropcError, match="asks for float32"):
+        controller(spec=spec, model=linear([1.0, 0.0]))[0].certify_properties()
