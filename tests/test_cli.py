@@ -71,12 +71,12 @@ def test_a_deadline_returns_while_its_job_is_stuck():
         (["compile", "latin.prop", "-o", "out.onnx"], "latin.prop:2: this is not UTF-8"),
         (["compile", "cut.vnnlib.gz", "-o", "out.onnx"], "cannot read cut.vnnlib.gz"),
         (["suite", "latin.prop", "-o", "out.csv"], "not UTF-8"),
-        (["suite", "semicolons.csv", "-o", "out.csv"], "semicolons.csv:1: expected 2 or 3"),
+        (["suite", "bars.csv", "-o", "out.csv"], "bars.csv:1: expected 2 or 3"),
     ],
 )
 def test_bad_input_is_exit_2_and_writes_nothing(tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
-    files = {"latin.prop": b"\n# \xe9", "cut.vnnlib.gz": gzip.compress(b"(")[:-4], "semicolons.csv": b"a;b;1"}
+    files = {"latin.prop": b"\n# \xe9", "cut.vnnlib.gz": gzip.compress(b"(")[:-4], "bars.csv": b"a|b|1"}
     files["model.onnx"] = MODEL.read_bytes()
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)

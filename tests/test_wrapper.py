@@ -90,7 +90,7 @@ def test_outcomes_of_cells():
 def test_refinement_tiles_each_box_and_keeps_its_weight():
     domains = [Box([0, 0], [1, 100]), Box([5, 7], [6, 7])]
     wrapper, loader = controller(
-        spec=PropertySpec("p", Y[0] > 1e6, domains), model=linear([0.0, 0.0]), **SHORT, max_cells=5, split_count=3
+        spec=PropertySpec("p", Y[0] > 1e6, domains), model=dense(2, 2), **SHORT, max_cells=5, split_count=3
     )
     wrapper.train_model(loader)
     assert [entry["cells"] for entry in wrapper.history] == [2, 4, 7, 10, 10, 10]
