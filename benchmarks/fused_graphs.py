@@ -46,7 +46,7 @@ def breaks_source(spec, model, output: str) -> bool:
     prop = spec.compiled.properties[0]
     region = prop.cases[0].region
     system = Models(spec.compiled, model).system(prop.signature, region.shared)
-    x = np.float32(values)[np.unique(np.concatenate(system.feeds), return_inverse=True)[1]]
+    x = np.float32(values)[np.unique(system.shared, return_inverse=True)[1]]
     # A witness on a face may have been rounded off the box.
     ends = [(b.lower.round(np.float32, up=True), b.upper.round(np.float32, up=False)) for b in region.boxes]
     return any(is_violated(spec, point, system.run(point)) for point in (np.clip(x, *box) for box in ends))

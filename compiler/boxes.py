@@ -44,11 +44,9 @@ class Box:
         return Box(self.lower[inputs], self.upper[inputs], self.lower_open[inputs], self.upper_open[inputs])
 
     def bounds(self) -> Bounds:
-        size = len(self.lower)
         values = Rationals.join([self.lower, self.upper])
-        variables, is_upper = np.tile(np.arange(size), 2), np.repeat([False, True], size)
         strict = np.concatenate([self.lower_open, self.upper_open])
-        return Bounds(variables, is_upper, strict, values).take(np.isfinite(values.nearest))
+        return Bounds.between(values, strict).take(np.isfinite(values.nearest))
 
     def empty_inputs(self) -> Bools:
         order = self.lower.compare(self.upper)

@@ -51,7 +51,7 @@ class Differences:
             for variable, coefficient in terms:
                 line[variable - FIRST_OUTPUT - outputs] = coefficient
         offsets = Rationals.of(constant for _, constant in rows.values()).round(np.float64, up=False)
-        single, shared = System(signature.of_run(0), models[:1], None), np.concatenate(system.feeds)
+        single, shared = System(signature.of_run(0), models[:1], None), system.shared
         return Differences(single, list(rows), matrix, offsets, _limits(case, system, shared), shared)
 
     def around(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Floats]:

@@ -54,11 +54,11 @@ def fuse(spec: CompiledSpec, models: Models) -> Fused:
     models_run = [model for model in system.models if isinstance(model, Model) and model.dtype == np.float32]
     if len(models_run) < len(system.models):
         raise PropcError("only a float32 ONNX model can be fused with a head")
-    distinct = np.unique(np.concatenate(system.feeds))
+    distinct = np.unique(system.shared)
     circuit = Circuit.of(spec)
     graph = _build(system, models_run, circuit, distinct)
     helper.set_model_props(graph, {**{p.key: p.value for p in graph.metadata_props}, SPEC_KEY: dump_spec(spec)})
-    _compare(graph, spec, system, distinct)
+    _compare(graph, spec, circuit, system, distinct)
     return Fused(graph, spec, list(_queries(spec, distinct)))
 
 
@@ -112,7 +112,7 @@ def _build(system: System, models: list[Model], circuit: Circuit, distinct: Ints
     y, x = blocks[0] if len(blocks) == 1 else graph.add("Concat", *blocks, axis=1), ""
     if circuit.reads_inputs:
         x = _flat(graph, source, next(iter(models[0].input_shapes.values())) if keeps_input else (1, len(distinct)))
-        x = graph.pick(x, len(distinct), np.searchsorted(distinct, np.concatenate(system.feeds)))
+        x = graph.pick(x, len(distinct), np.searchsorted(distinct, system.shared))
     add_head(graph, circuit, x, y)
 
     axes = source.type.tensor_type.shape.dim
@@ -143,7 +143,7 @@ def _flat(graph: Graph, value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> s
     return graph.add("Reshape", name, np.array([-1, np.prod(shape, dtype=np.int64)], np.int64))
 
 
-def _compare(graph: onnx.ModelProto, spec: CompiledSpec, system: System, distinct: Ints) -> None:
+def _compare(graph: onnx.ModelProto, spec: CompiledSpec, circuit: Circuit, system: System, distinct: Ints) -> None:
     """The head is proved elsewhere. This shows that it is wired to the right tensors."""
     session, source = Session(graph, "the fused graph"), graph.graph.input[0]
     shape = [max(1, axis.dim_value) for axis in source.type.tensor_type.shape.dim]
@@ -152,10 +152,10 @@ def _compare(graph: onnx.ModelProto, spec: CompiledSpec, system: System, distinc
     for box in boxes:
         points = np.clip(points, box.lower.nearest, box.upper.nearest)
     with np.errstate(all="ignore"):
-        x = points[:, np.concatenate(system.feeds)].astype(np.float32).astype(np.float64)
+        x = points[:, system.shared].astype(np.float32).astype(np.float64)
         y = np.array([system.run(point) for point in x])
         found = np.array([session.run({source.name: p[distinct].astype(np.float32).reshape(shape)})[0] for p in x])
-        expected, circuit = spec_margins(spec, x, y, np.zeros(len(x), np.int64)), Circuit.of(spec)
+        expected = spec_margins(spec, x, y, np.zeros(len(x), np.int64))
         largest = np.bincount(circuit.entry_rows, np.abs(circuit.entries.nearest), minlength=1).max()
         size = largest * max(np.abs(x).max(), np.abs(y).max()) + np.abs(circuit.offsets.nearest).max()
         if found.size != expected.size or (np.abs(found.reshape(expected.shape) - expected) > 1e-4 * size).any():

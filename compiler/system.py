@@ -91,8 +91,8 @@ class System:
         self.signature, self.models = signature, models
         self.dtype = np.float32 if any(model.dtype == np.float32 for model in models) else np.float64
         self.orders = [_output_order(signature.of_run(run), model) for run, model in enumerate(models)]
-        inputs = np.arange(signature.input_size) if shared is None else shared
-        self.feeds = np.split(inputs, np.cumsum([sum(model.input_sizes) for model in models[:-1]], dtype=np.int64))
+        self.shared = np.arange(signature.input_size) if shared is None else shared
+        self.feeds = np.split(self.shared, np.cumsum([sum(model.input_sizes) for model in models[:-1]], dtype=np.int64))
 
     def run(self, point: Array) -> Floats:
         """The outputs of the user's own models."""

@@ -87,8 +87,5 @@ class PropertySpec(Compilable):
 
 
 def _bounds(box: Box) -> ir.Bounds:
-    size, ends = (
-        box.lower.size,
-        Rationals.from_text(exact_texts(np.concatenate([box.lower.ravel(), box.upper.ravel()]))),
-    )
-    return ir.Bounds(np.tile(np.arange(size), 2), np.repeat([False, True], size), np.zeros(2 * size, np.bool_), ends)
+    ends = np.concatenate([box.lower.ravel(), box.upper.ravel()])
+    return ir.Bounds.between(Rationals.from_text(exact_texts(ends)))

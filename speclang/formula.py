@@ -49,6 +49,13 @@ class Bounds:
         )
 
     @staticmethod
+    def between(ends: Rationals, strict: Bools | None = None) -> Bounds:
+        """From every input's lower end, followed by every upper end."""
+        size = len(ends) // 2
+        strict = np.zeros(2 * size, np.bool_) if strict is None else strict
+        return Bounds(np.tile(np.arange(size), 2), np.repeat([False, True], size), strict, ends)
+
+    @staticmethod
     def join(parts: Sequence[Bounds]) -> Bounds:
         if len(parts) == 1:
             return parts[0]

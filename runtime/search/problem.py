@@ -18,7 +18,7 @@ class Problem:
         (self.case,), self.signature, self.replay = prop.cases, prop.signature, spec.replay
         shared, inputs = self.case.region.shared, np.arange(prop.signature.input_size)
         self.system = models.system(prop.signature, shared)
-        self.shared = inputs if shared is None else shared
+        self.shared = self.system.shared
         self.boxes = [box.for_model(prop.signature) for box in self.case.region.boxes]
         # Nothing reads an input that is shared from another, so it is pinned and never split.
         self.lower = np.array([box.lower.round(np.float64, up=False) for box in self.boxes]) * (self.shared == inputs)

@@ -79,7 +79,7 @@ def _cell_report(
 ) -> dict[str, Any]:
     """On the one cell of `draw`. With a `timeout`, the search decides what the bounds leave open."""
     target, member = draw.target, int(draw.target.members[draw.members[0]])
-    shared = np.concatenate(target.system.feeds)
+    shared = target.system.shared
     lower, upper = draw.lower[0, shared], draw.upper[0, shared]
     report = {"property": target.property.member_name(member), "lower": lower.tolist(), "upper": upper.tolist()}
     report |= {"lower_bounds": margins.tolist(), "graph": "the module's own operations", "witness": None}
@@ -106,7 +106,7 @@ def _on_cell(draw: Draw, member: int, lower: Floats, upper: Floats, is_own_box: 
     prop, size = draw.target.property.member(member), len(lower)
     scaling = scalings(prop.signature.inputs) * 2
     ends = Rationals.of(Fraction(v) * std + mean for v, (mean, std) in zip([*lower, *upper], scaling, strict=True))
-    cell = Bounds(np.tile(np.arange(size), 2), np.repeat([False, True], size), np.zeros(2 * size, np.bool_), ends)
+    cell = Bounds.between(ends)
     (case,) = prop.cases
     parts = [[cell]] if is_own_box else [[cell, box.bounds()] for box in case.region.boxes]
     boxes = tuple(box for box in (Box.meeting(part, size) for part in parts) if not box.empty_inputs().any())

@@ -148,7 +148,7 @@ def targets_of(spec: CompiledSpec, models: Models, engine: Engine, *, in_model_u
             target = Target(prop, cases, system, engine)
             own = np.isin(regions["box_member"], target.members)
             # Nothing reads an input that is shared from another, so it is pinned.
-            is_read = np.concatenate(system.feeds) == np.arange(prop.signature.input_size)
+            is_read = system.shared == np.arange(prop.signature.input_size)
             target.lower, target.upper = regions["lower"][own] * is_read, regions["upper"][own] * is_read
             order = np.argsort(target.members)
             target.member_of = order[np.searchsorted(target.members[order], regions["box_member"][own])]
