@@ -12,6 +12,7 @@ import numpy as np
 
 from propc.compiler import net
 from propc.compiler.circuit import check_entries
+from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array, Floats, Ints
 
 _FLOOR = 1e-280
@@ -260,6 +261,8 @@ def fold_layers(network: net.Net) -> Layers:
                 starts = np.cumsum([0, *(network.nodes[source].size for source in node.sources)])
                 parts = zip(node.sources, starts, strict=False)
                 forms[place] = _total(forms[source].picked(node.picks - start) for source, start in parts)
+            case net.Function() | net.Product():
+                raise PropcError("only a piecewise-linear network folds into ReLU layers")
             case _:
                 assert_never(node)
         for source in set(net.sources(node)):

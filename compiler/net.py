@@ -4,12 +4,12 @@ A node names earlier nodes by their place in `Net.nodes`, and weights by their k
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
 import numpy as np
 
-from propc.speclang.numbers import Floats, Ints
+from propc.speclang.numbers import Floats, FloatType, Ints
 
 T = TypeVar("T")
 
@@ -90,19 +90,47 @@ class Max:
     source: int
 
 
-Node = Input | Constant | Dense | Conv | Index | Sum | Scale | Relu | Max
+FunctionName = Literal["sigmoid", "tanh", "exp", "log", "sqrt", "reciprocal", "power", "sin", "cos", "floor", "sign"]
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A function of each element. `exponent` is that of a power: a whole number, 2 or more."""
+
+    size: int
+    source: int
+    name: FunctionName
+    exponent: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """Two sources, multiplied element by element."""
+
+    size: int
+    sources: tuple[int, ...]
+
+
+Node = Input | Constant | Dense | Conv | Index | Sum | Scale | Relu | Max | Function | Product
 
 
 @dataclass(frozen=True, slots=True)
 class Net:
-    """The first node is the only `Input` and the last is the output."""
+    """The first node is the only `Input` and the last is the output.
+
+    A weight in `inexact` was worked out from the model's own. Each entry is within that many roundings in `dtype`
+    of what a runtime computes, and within as many in float64 of the value that it stands for.
+    """
 
     nodes: tuple[Node, ...]
     weights: Mapping[str, Floats]
+    dtype: FloatType = np.float32  # The coarsest type in which the model computes.
+    inexact: Mapping[str, int] = field(default_factory=dict)
+    assumed: tuple[str, ...] = ()  # Operators whose constant results are taken as they came, with no error bound.
 
 
 def sources(node: Node) -> tuple[int, ...]:
-    if isinstance(node, Index | Sum):
+    if isinstance(node, Index | Sum | Product):
         return node.sources
     return () if isinstance(node, Input | Constant) else (node.source,)
 
@@ -140,7 +168,7 @@ def _shifted(node: Node, by: int, prefix: str) -> Node:
 
 
 def renumbered(node: Node, place: Callable[[int], int]) -> Node:
-    if isinstance(node, Index | Sum):
+    if isinstance(node, Index | Sum | Product):
         return replace(node, sources=tuple(map(place, node.sources)))
     return node if isinstance(node, Input | Constant) else replace(node, source=place(node.source))
 

@@ -1,0 +1,85 @@
+"""What several commands share: options, exit codes and the clock."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Callable
+from functools import partial, wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from propc.runtime.clock import Deadline
+
+if TYPE_CHECKING:
+    from propc.api import Specification
+
+VIOLATED, BAD_INPUT, UNDECIDED = 1, 2, 3
+
+Opener = Callable[[], "Specification"]
+Command = Callable[..., None]
+
+FILE = click.Path(path_type=Path)
+SEMANTICS = click.option(
+    "--output-semantics",
+    type=click.Choice(["unsafe", "safe"]),
+    default="unsafe",
+    show_default=True,
+    help="Whether a VNN-LIB file's output assertions describe the bad case or the good one.",
+)
+ARITHMETIC = click.option(
+    "--arithmetic", type=click.Choice(["real", "float32", "float64"]), help="What a proof must cover."
+)
+ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
+
+
+def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    """`NAME=VALUE` options. A model may come without a name."""
+    pairs: dict[str, str] = {}
+    for text in values:
+        name, equals, value = text.partition("=")
+        if option.name == "models" and (not equals or os.path.exists(text)):  # noqa: PTH110
+            name, value = "", text
+        elif not (name and value):
+            raise click.BadParameter(f"expected {option.metavar}, not {text!r}")
+        if name.strip() in pairs:
+            raise click.BadParameter(f"`{name}` is given twice" if name else "several models need names: NAME=FILE")
+        pairs[name.strip()] = value
+    return pairs
+
+
+def model_option(flag: str, required: bool, purpose: str) -> Callable[[Command], Command]:
+    return click.option(
+        flag, "models", multiple=True, required=required, callback=_pairs, metavar="[NAME=]FILE", help=purpose
+    )
+
+
+def takes_spec(command: Command) -> Command:
+    """Adds SPEC and its options, and hands the command a function that loads it."""
+
+    @click.argument("spec", type=FILE)
+    @click.option("-D", "defines", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Set a `param`.")
+    @click.option(
+        "--data", multiple=True, callback=_pairs, metavar="NAME=FILE", help="Bind `data` to a .npy or .csv file."
+    )
+    @click.option(
+        "--property", "properties", multiple=True, metavar="NAME", help="Take only this property. Repeatable."
+    )
+    @ARITHMETIC
+    @SEMANTICS
+    @wraps(command)
+    def with_spec(spec: Path, **options: Any) -> None:
+        from propc.api import load
+
+        names = ("defines", "data", "properties", "arithmetic", "output_semantics")
+        command(partial(load, spec, **{name: options.pop(name) for name in names}), **options)
+
+    return with_spec
+
+
+def deadline(timeout: float | None) -> Deadline:
+    """Counted from the start of the command, imports included."""
+    gc.enable()
+    return Deadline(timeout, click.get_current_context().find_root().obj)
