@@ -5,13 +5,13 @@ import csv
 import io
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from propc.api import load, run_search
 from propc.compiler.system import ModelSources
+from propc.notes import solver_notes
 from propc.progress import bar
 from propc.report import Report
 from propc.runtime.clock import Deadline
@@ -44,15 +44,6 @@ def solver_output(report: Report) -> str:
                 lines.append(f"{tensor.name} {report.source.arithmetic} [{','.join(map(str, tensor.shape))}]")
                 lines += [repr(next(side)) for _ in range(tensor.size)]
     return "\n".join(lines)
-
-
-def solver_notes(report: Report) -> Iterator[str]:
-    if empty := [prop.name for prop in report.properties if prop.is_empty]:
-        yield f"warning: the input region of `{empty[0]}` is empty, so nothing in it is unsafe"
-    if report.certified and len(empty) < len(report.properties):
-        yield "note: the proof is real-only: it covers exact arithmetic on the model's weights, not its rounding"
-    if report.outcome == "unknown":
-        yield f"note: unknown, because {next(r.reason for r in report.requirements if r.reason)}"
 
 
 @dataclass(frozen=True, slots=True)

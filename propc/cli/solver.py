@@ -27,7 +27,8 @@ from propc.runtime.clock import Deadline
 def verify(open_spec: Opener, models: dict[str, str], timeout: float | None, attack: bool) -> None:
     """Answer the VNN-LIB query SPEC with sat, unsat, unknown or timed-out."""
     from propc.api import run_search
-    from propc.queries import solver_notes, solver_output
+    from propc.notes import solver_notes
+    from propc.queries import solver_output
     from propc.runtime.search.decide import Options
 
     report = run_search(open_spec, models, deadline(timeout), Options(attack, is_query=True), True)
