@@ -9,9 +9,18 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Floats, FloatType, Ints
 
 T = TypeVar("T")
+
+
+class NoRule(PropcError):
+    """The model runs, but cannot be expressed as a `Net`. So it can be attacked, and not bounded."""
+
+    def __init__(self, origin: str, reason: str) -> None:
+        super().__init__(f"{origin}: {reason}", hint="docs/networks.md lists the operators")
+        self.reason = reason
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,11 @@ import onnx
 
 from propc.compiler import net
 from propc.compiler.compiled import CompiledSpec
+from propc.compiler.evaluation import Evaluator
 from propc.compiler.layers import Layers, fold_layers
 from propc.compiler.model import Model
 from propc.compiler.onnx_io import read_onnx
+from propc.compiler.tolerance import float32_tolerance
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.files import StrPath
 from propc.speclang.numbers import Array, Floats, Ints
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 ModelSource = Union[StrPath, onnx.ModelProto, "Module"]
 ModelSources = ModelSource | Mapping[str, ModelSource]
+
+_CLOSE = 1e-5  # A relative gap that needs no estimate of the rounding error.
 
 
 class Models:
@@ -105,29 +109,43 @@ class System:
         return net.product(self.signature.input_size, list(runs))
 
     @cached_property
+    def _unchecked_net(self) -> net.Net:
+        nets = [model.net for model in self.models]
+        return net.Net(
+            self.nodes,
+            net.product_weights([own.weights for own in nets]),
+            np.float32 if any(own.dtype == np.float32 for own in nets) else np.float64,
+            net.product_weights([own.inexact for own in nets]),
+            tuple(sorted({operator for own in nets for operator in own.assumed})),
+        )
+
+    @cached_property
     def net(self) -> net.Net:
-        return net.Net(self.nodes, net.product_weights([model.net.weights for model in self.models]))
+        """Compared with the original. Raises `NoRule` if a model has no net."""
+        points = np.random.default_rng(0).normal(size=(4, self.signature.input_size))
+        self.check_import(np.stack([0.1 * points[0], points[1], np.abs(points[2]), 10 * points[3]]))
+        return self._unchecked_net
 
     @cached_property
     def layers(self) -> Layers:
         with np.errstate(all="ignore"):
-            layers = fold_layers(self.net)
-        scales = np.array([[0.1], [1.0], [1.0], [10.0]])
-        self.check_import(layers, np.random.default_rng(0).normal(size=(len(scales), layers.input_size)) * scales)
-        return layers
+            return fold_layers(self.net)
 
-    def check_import(self, layers: Layers, points: Floats) -> None:
-        """Raise unless `layers` match the original at each row of `points`, up to rounding."""
-        origin = " and ".join(dict.fromkeys(model.origin for model in self.models))
+    def check_import(self, points: Floats) -> None:
+        """Raise unless the net matches the original at each row of `points`, up to rounding."""
+        origin, network = " and ".join(dict.fromkeys(model.origin for model in self.models)), self._unchecked_net
         with np.errstate(all="ignore"):
             points = points.astype(self.dtype).astype(np.float64)
             original = np.array([self.run(point) for point in points]).T
-            imported, values = layers.forward(points.T)
+            imported, values = Evaluator(network, np.float64).forward(points.T)
             if imported.shape != original.shape:
                 raise PropcError(f"the import of {origin} has other outputs than the original")
-            wrong = (np.abs(imported - original) > _float32_error(layers, values)) & np.isfinite(original)
+            gaps = np.abs(imported - original)
+            wrong = (gaps > _CLOSE * np.abs(original)) & np.isfinite(original)
+            if wrong.any():
+                wrong &= gaps > float32_tolerance(network, values)
         if wrong.any():
-            gap = np.abs(imported - original)[wrong].max()
+            gap = gaps[wrong].max()
             raise PropcError(f"the import of {origin} differs from the original by {gap:.3g}, so it is not used")
 
 
@@ -152,14 +170,3 @@ def _output_order(signature: Signature, model: AnyModel) -> Ints:
             )
     is_hidden = np.repeat([bool(t.hidden) for t in signature.outputs], [t.size for t in signature.outputs])
     return np.argsort(np.argsort(is_hidden, kind="stable"))
-
-
-def _float32_error(layers: Layers, values: Floats) -> Floats:
-    """A generous estimate of float32's error in each output. Independent errors add in quadrature."""
-    variances, end = np.zeros_like(values), layers.input_size
-    for layer in layers.layers:
-        size = layer.weight_sizes @ np.abs(values[layer.columns]) + layer.bias_sizes[:, None]
-        variance = layer.weight**2 @ variances[layer.columns] + (size * 2.0**-23) ** 2
-        if end < len(values):
-            variances[end : (end := end + len(layer.bias))] = variance
-    return np.asarray(64 * np.sqrt(variance) + 1e-30)

@@ -7,9 +7,9 @@ import torch
 from helpers import graph, mlp, random_layers, torch_bounds
 
 import propc
-from propc.compiler import onnx_import
 from propc.compiler.layers import fold_layers
 from propc.compiler.model import Model
+from propc.compiler.onnx_import.walk import RULES
 
 RANDOM = np.random.default_rng(0)
 W = {name: RANDOM.normal(size=shape) for name, shape in {"m33": (3, 3), "m34": (3, 4), "m42": (4, 2), "v3": 3}.items()}
@@ -84,21 +84,21 @@ SPEC = "input x[3] in [0, 1]\noutput y[3]\nproperty p { require y <= 100 }"
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ([("Sigmoid", "x", "y", {"name": "gate"})], "Sigmoid node `gate`"),
-        ([("Mul", "x x", "y")], "both of its operands"),
-        ([("Div", "v3 x", "y")], "divisor"),
+        ([("Erf", "x", "y", {"name": "gate"})], "no bound rule for the Erf node `gate`"),
+        ([("Pow", "v3 x", "y")], "exponent depends on the input"),
+        ([("Cast", "x", "h", {"to": 10}), ("Cast", "h", "y", {"to": 1})], "`to` is float16"),
         ([("RandomNormal", "", "noise", {"shape": [3]}), ("Add", "x noise", "y")], "may not be constant"),
         ([("Add", "x broken", "y")], "`broken` is not finite"),
         ([("Add", "x missing", "y")], "ONNX Runtime cannot load"),
     ],
 )
-def test_what_cannot_be_bounded_is_named(load, nodes, message):
+def test_what_cannot_be_bounded_is_named(nodes, message):
     with pytest.raises(propc.PropcError, match=message):
-        propc.certify(load(SPEC), graph(nodes, ROW, W | {"broken": [np.nan]}))
+        _ = Model(graph(nodes, ROW, W | {"broken": [np.nan]}), "m").net
 
 
 def test_a_wrong_import_is_caught_by_onnx_runtime(load, monkeypatch):
-    monkeypatch.setattr(onnx_import._Importer, "_divide", onnx_import._Importer._multiply)
+    monkeypatch.setitem(RULES, "Div", RULES["Mul"])
     with pytest.raises(propc.PropcError, match="differs from the original"):
         propc.certify(load(SPEC), graph([("Div", "x positive", "y")], ROW, W))
 

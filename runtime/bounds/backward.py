@@ -21,7 +21,7 @@ class Graph:
     """A net's nodes, and what the walk knows about them before it sees any weight."""
 
     def __init__(self, nodes: Sequence[net.Node]) -> None:
-        self.nodes = nodes
+        self.nodes = [linear.piecewise_linear(node) for node in nodes]
         kinks = {place: node for place, node in enumerate(nodes) if isinstance(node, net.Relu | net.Max)}
         self.last_kink = max(kinks, default=0)
         self.widest = max(node.size for node in nodes)

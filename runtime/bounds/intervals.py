@@ -41,7 +41,9 @@ class Interval:
         return self.upper - self.centre
 
 
-def through(node: net.Node, weights: linear.Weights, operands: Sequence[Interval], boxes: int) -> Interval:
+def through(
+    node: linear.PiecewiseLinear, weights: linear.Weights, operands: Sequence[Interval], boxes: int
+) -> Interval:
     """The interval of a constant or an affine node, from its sources'."""
     assert not isinstance(node, net.Input | net.Relu | net.Max)
     if isinstance(node, net.Constant):

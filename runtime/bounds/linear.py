@@ -9,9 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from propc.compiler import net
+from propc.speclang.errors import PropcError
 
 Weights = Mapping[str, Tensor]
 Affine = net.Dense | net.Conv | net.Scale | net.Sum | net.Index
+PiecewiseLinear = Affine | net.Input | net.Constant | net.Relu | net.Max
+
+
+def piecewise_linear(node: net.Node) -> PiecewiseLinear:
+    if isinstance(node, net.Function | net.Product):
+        what = f"the function `{node.name}`" if isinstance(node, net.Function) else "a product of computed values"
+        raise PropcError(f"training has no bounds for {what}", hint="it takes piecewise-linear models")
+    return node
 
 
 def apply(node: Affine, weights: Weights, operands: Sequence[Tensor], *, absolute: bool = False) -> Tensor:
@@ -85,7 +94,7 @@ def bias(node: net.Node, weights: Weights) -> Tensor | None:
 def evaluate(nodes: Sequence[net.Node], weights: Weights, points: Tensor) -> Tensor:
     """The net's outputs for a batch of flat inputs."""
     values: list[Tensor] = []
-    for node in nodes:
+    for node in map(piecewise_linear, nodes):
         operands = [values[source] for source in net.sources(node)]
         if isinstance(node, net.Input):
             values.append(points)

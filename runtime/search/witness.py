@@ -62,7 +62,7 @@ class Witnesses:
         points = [self._lowest_at[goal] for goal in np.argsort(self._lowest)[:_REPLAYS_PER_OFFER]]
         for box, (lower, upper) in enumerate(zip(problem.lower[:_REPLAYS_PER_OFFER], problem.upper, strict=False)):
             points += [((lower + upper) / 2, box), (lower, box), (upper, box)]
-        problem.system.check_import(problem.system.layers, np.array([point for point, _ in points[:4]]))
+        problem.system.check_import(np.array([point for point, _ in points[:4]]))
         return np.asarray(np.min([self.replay(*point) for point in points], axis=0))
 
     def replay(self, point: Array, box: int) -> Floats:

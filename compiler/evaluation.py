@@ -1,0 +1,205 @@
+"""Runs a `Net` on a batch in NumPy, forwards and for its gradient. Each point is a column."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, assert_never
+
+import numpy as np
+
+from propc.compiler import net
+from propc.speclang.numbers import Array, FloatType
+
+_FUNCTIONS: dict[net.FunctionName, Callable[[Array], Any]] = {
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tanh": np.tanh,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "reciprocal": np.reciprocal,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "sign": np.sign,
+}
+_STEEPEST = 1e30  # Keeps an overflowed slope from turning a zero into NaN.
+# From the argument and the result.
+_SLOPES: dict[net.FunctionName, Callable[[Array, Array], Any]] = {
+    "sigmoid": lambda _, y: y * (1 - y),
+    "tanh": lambda _, y: 1 - y * y,
+    "exp": lambda _, y: np.minimum(y, _STEEPEST),
+    "log": lambda x, _: 1 / x,
+    "sqrt": lambda _, y: np.minimum(0.5 / y, _STEEPEST),
+    "reciprocal": lambda _, y: -y * y,
+    "sin": lambda x, _: np.cos(x),
+    "cos": lambda x, _: -np.sin(x),
+    "floor": lambda x, _: np.zeros_like(x),
+    "sign": lambda x, _: np.zeros_like(x),
+}
+
+Slope = Callable[[net.Function, Array, Array], Array]
+
+
+def function_value(node: net.Function, argument: Array) -> Array:
+    return np.asarray(argument**node.exponent if node.name == "power" else _FUNCTIONS[node.name](argument))
+
+
+def function_slope(node: net.Function, argument: Array, result: Array) -> Array:
+    if node.name == "power":
+        return np.asarray(node.exponent * argument ** (node.exponent - 1))
+    return np.asarray(_SLOPES[node.name](argument, result))
+
+
+class Evaluator:
+    """A value that does not depend on the input has one column, whatever the batch."""
+
+    def __init__(self, network: net.Net, dtype: FloatType) -> None:
+        self.nodes, self._dtype = network.nodes, dtype
+        self._weights = {name: weight.astype(dtype, copy=False) for name, weight in network.weights.items()}
+        self._varies = [True]
+        for node in self.nodes[1:]:
+            self._varies.append(any(self._varies[source] for source in net.sources(node)))
+        self._repeats: dict[net.Index, bool] = {}
+
+    def forward(self, points: Array) -> tuple[Array, list[Array]]:
+        """The outputs, and the value of every node."""
+        values = [np.ascontiguousarray(points, self._dtype)]
+        with np.errstate(all="ignore"):
+            for node in self.nodes[1:]:
+                values.append(self.apply(node, [values[source] for source in net.sources(node)]))
+        return np.broadcast_to(values[-1], (len(values[-1]), points.shape[1])), values
+
+    def gradient(self, values: Sequence[Array], on_outputs: Array, slope: Slope = function_slope) -> Array:
+        """The gradient by the inputs of `sum(on_outputs * outputs)`, at the `values` of a forward pass."""
+        pending = {len(self.nodes) - 1: on_outputs.astype(self._dtype, copy=False)}
+        with np.errstate(all="ignore"):
+            for place in range(len(self.nodes) - 1, 0, -1):
+                if place in pending and self._varies[place]:
+                    parts = self._pull_back(place, values, pending.pop(place), slope)
+                    for source, part in zip(net.sources(self.nodes[place]), parts, strict=True):
+                        if self._varies[source]:
+                            pending[source] = pending[source] + part if source in pending else part
+        return pending[0] if 0 in pending else np.zeros_like(values[0])
+
+    def apply(self, node: net.Node, operands: Sequence[Array]) -> Array:
+        match node:
+            case net.Input():
+                raise ValueError("only the first node is an input")
+            case net.Constant():
+                return self._weights[node.weight].reshape(-1, 1)
+            case net.Dense():
+                result = _times(self._matrix(node), operands[0])
+                if node.bias:
+                    result += self._weights[node.bias][:, None]
+                return result.reshape(node.size, -1)
+            case net.Conv():
+                return self._convolve(node, operands[0])
+            case net.Index():
+                count = max(operand.shape[1] for operand in operands)
+                parts = [np.broadcast_to(operand, (len(operand), count)) for operand in operands]
+                return np.take(np.concatenate(parts) if parts[1:] else operands[0], node.picks, axis=0)
+            case net.Sum():
+                return reduce(np.add, operands)
+            case net.Product():
+                return reduce(np.multiply, operands)
+            case net.Scale():
+                return np.asarray(operands[0] * self._weights[node.weight].reshape(-1, 1))
+            case net.Relu():
+                return np.asarray(np.maximum(operands[0], 0))
+            case net.Max():
+                return np.asarray(operands[0].reshape(-1, node.size, operands[0].shape[1]).max(axis=0))
+            case net.Function():
+                return function_value(node, operands[0])
+            case _:
+                assert_never(node)
+
+    def _pull_back(self, place: int, values: Sequence[Array], above: Array, slope: Slope) -> Sequence[Array]:
+        node, count = self.nodes[place], above.shape[1]
+        match node:
+            case net.Input() | net.Constant():
+                return []
+            case net.Dense():
+                return [_times(self._matrix(node).T, above).reshape(-1, count)]
+            case net.Conv():
+                return [self._convolve_back(node, above)]
+            case net.Index():
+                ends = np.cumsum([self.nodes[source].size for source in node.sources])
+                return np.split(self._scatter(node, above, int(ends[-1])), ends[:-1])
+            case net.Sum():
+                return [above] * len(node.sources)
+            case net.Product():
+                return [above * values[source] for source in node.sources[::-1]]
+            case net.Scale():
+                return [self.apply(node, [above])]
+            case net.Relu():
+                return [above * (values[place] > 0)]
+            case net.Max():
+                is_largest = values[node.source].reshape(-1, node.size, count) == values[place]
+                return [(is_largest * (above / is_largest.sum(axis=0, dtype=self._dtype))).reshape(-1, count)]
+            case net.Function():
+                return [above * slope(node, values[node.source], values[place])]
+            case _:
+                assert_never(node)
+
+    def _matrix(self, node: net.Dense) -> Array:
+        """Outputs by inputs."""
+        return self._weights[node.weight] if node.transposed else self._weights[node.weight].T
+
+    def _scatter(self, node: net.Index, above: Array, size: int) -> Array:
+        count = above.shape[1]
+        if node not in self._repeats:
+            self._repeats[node] = bool(np.bincount(node.picks).max() > 1)
+        if self._repeats[node]:
+            places = (node.picks[:, None] * count + np.arange(count)).ravel()
+            return np.bincount(places, above.ravel(), size * count).astype(self._dtype).reshape(size, count)
+        result = np.zeros((size, count), self._dtype)
+        result[node.picks] = above
+        return result
+
+    def _convolve(self, node: net.Conv, source: Array) -> Array:
+        weight, count = self._weights[node.weight], source.shape[1]
+        padded, inside = _canvas(node, count, self._dtype)
+        inside[...] = source.reshape(inside.shape)
+        patches = np.empty((len(padded), weight[0, 0].size, *node.output_shape[1:], count), self._dtype)
+        for tap, window in enumerate(_taps(node, weight, padded)):
+            patches[:, tap] = window
+        filters = weight.reshape(node.groups, -1, weight[0].size)
+        result = (filters @ patches.reshape(node.groups, weight[0].size, -1)).reshape(len(weight), -1)
+        if node.bias:
+            result += self._weights[node.bias][:, None]
+        return np.asarray(result.reshape(node.size, count))
+
+    def _convolve_back(self, node: net.Conv, above: Array) -> Array:
+        weight, count = self._weights[node.weight], above.shape[1]
+        padded, inside = _canvas(node, count, self._dtype)
+        filters = weight.reshape(node.groups, -1, weight[0].size)
+        patches = filters.swapaxes(1, 2) @ above.reshape(*filters.shape[:2], -1)
+        patches = patches.reshape(len(padded), -1, *node.output_shape[1:], count)
+        for tap, window in enumerate(_taps(node, weight, padded)):
+            window += patches[:, tap]
+        return inside.reshape(-1, count)
+
+
+def _times(matrix: Array, columns: Array) -> Array:
+    """`matrix` times each run of as many rows as it has columns: runs by outputs by points."""
+    runs = columns.reshape(-1, matrix.shape[1], columns.shape[1])
+    if len(runs) == 1:
+        return np.asarray(matrix @ runs[0])[None]
+    if matrix.shape[1] == 1:
+        return np.asarray(matrix * runs)
+    if runs.shape[2] == 1:
+        return np.asarray(runs[:, :, 0] @ matrix.T)[:, :, None]
+    return np.asarray(matrix @ runs)
+
+
+def _canvas(node: net.Conv, count: int, dtype: FloatType) -> tuple[Array, Array]:
+    """Zeros for the padded images, and a view of the images in them."""
+    (channels, height, width), (top, left) = node.input_shape, node.padding
+    padded = np.zeros((channels, height + 2 * top, width + 2 * left, count), dtype)
+    return padded, padded[:, top : top + height, left : left + width]
+
+
+def _taps(node: net.Conv, weight: Array, padded: Array) -> Iterator[Array]:
+    """For each place in the kernel, a view of the elements that it meets."""
+    for row, column in np.ndindex(weight.shape[2:]):
+        strided = padded[:, row * node.dilation[0] :: node.stride[0], column * node.dilation[1] :: node.stride[1]]
+        yield strided[:, : node.output_shape[1], : node.output_shape[2]]

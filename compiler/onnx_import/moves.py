@@ -1,0 +1,73 @@
+"""Operators that only move elements.
+
+Running one on element numbers shows where each goes, with every attribute and opset treated as ONNX Runtime does.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from propc.compiler.onnx_import.builder import Builder
+from propc.compiler.onnx_import.values import Computed, Known, Unsupported, Value, known, number, numbered
+from propc.speclang.numbers import Array
+
+Run = Callable[[Sequence[Array | None], Mapping[str, Any]], list[Array]]
+
+_OF_ONE_TENSOR = ["DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Reshape", "Resize"]
+_OF_ONE_TENSOR += ["Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Upsample"]
+# The operands whose elements move. The others say where to.
+MOVED: dict[str, slice] = dict.fromkeys(_OF_ONE_TENSOR, slice(1)) | {
+    "Concat": slice(None),
+    "Pad": slice(0, 3, 2),
+    "ScatterElements": slice(0, 3, 2),
+    "ScatterND": slice(0, 3, 2),
+    "Where": slice(1, 3),
+}
+_FLOAT32_NUMBERS = 1 << 24
+
+
+def blending_attribute(operator: str, attributes: Mapping[str, Any]) -> str | None:
+    """The attribute, if any, that makes the operator do more than move."""
+    if operator in ("Resize", "Upsample"):
+        if attributes.get("mode", "nearest") != "nearest":
+            return "mode"
+        if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+            return "coordinate_transformation_mode"
+        return "antialias" if attributes.get("antialias") else None
+    return "reduction" if attributes.get("reduction", "none") != "none" else None
+
+
+def move(
+    build: Builder, operator: str, operands: Sequence[Value | None], attributes: Mapping[str, Any], run: Run
+) -> list[Value]:
+    if name := blending_attribute(operator, attributes):
+        raise Unsupported(f"its attribute `{name}` is {attributes[name]}")
+    moved = {place: own for place, own in list(enumerate(operands))[MOVED[operator]] if own}
+    # Number 0 is what Pad and Trilu fill in.
+    sources = [number(attributes.get("value", 0)), *moved.values()]
+    dtype = np.float32 if sum(source.size for source in sources) <= _FLOAT32_NUMBERS else np.float64
+    feeds: list[Array | None] = []
+    start = 1
+    for place, operand in enumerate(operands):
+        if operand and place in moved:
+            feeds.append(numbered(operand.shape, start).astype(dtype))
+            start += operand.size
+        else:
+            steering = known(operand, "shape, index or condition") if operand else None
+            if steering and steering.roundings:
+                build.assumed.add(operator)
+            feeds.append(steering.in_runtime if steering else None)
+    results = run(feeds, {key: value for key, value in attributes.items() if key != "value"})
+    return [_picked(build, sources, picks.astype(np.int64)) for picks in results]
+
+
+def _picked(build: Builder, sources: Sequence[Value], picks: Array) -> Value:
+    if any(isinstance(source, Computed) for source in sources):
+        return build.pick(sources, picks)
+    constants = [source for source in sources if isinstance(source, Known)]
+    precise = np.concatenate([constant.array.ravel() for constant in constants], dtype=np.float64)
+    as_run = np.concatenate([constant.in_runtime.ravel() for constant in constants])
+    roundings = max(constant.roundings for constant in constants)
+    as_run = np.asarray(as_run[picks], constants[1].in_runtime.dtype)
+    return Known(np.asarray(precise[picks]), None, roundings, as_run)

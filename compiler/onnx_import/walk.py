@@ -1,0 +1,158 @@
+"""Walks an ONNX graph, and folds each node or hands it to its rule."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from propc.compiler import net
+from propc.compiler.onnx_import import elementwise, matrices, moves, reductions, windows
+from propc.compiler.onnx_import.builder import Builder
+from propc.compiler.onnx_import.constants import folded
+from propc.compiler.onnx_import.tidying import finished
+from propc.compiler.onnx_import.values import Known, Shape, Unsupported, Value, numbered
+from propc.compiler.onnx_io import Session
+from propc.speclang.errors import PropcError
+from propc.speclang.numbers import Array, FloatType
+
+RULES = elementwise.RULES | matrices.RULES | reductions.RULES | windows.RULES
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "SequenceMap")
+
+
+def import_net(model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatType, origin: str) -> net.Net:
+    """`inputs` gives the shape of each model input. ONNX Runtime must already have run the model."""
+    walk = _Walk(model, inputs, dtype, origin)
+    with np.errstate(all="ignore"):
+        for node in _needed_nodes(model.graph):
+            try:
+                walk.visit(node)
+            except Unsupported as detail:
+                reason = f"there is no bound rule for the {node.op_type} node `{node.name or node.output[0]}`"
+                raise net.NoRule(origin, f"{reason}: {detail}" if detail.args else reason) from None
+    try:
+        outputs = [walk.value(output.name) for output in model.graph.output]
+        joined = walk.build.pick(outputs, np.arange(sum(output.size for output in outputs)))
+    except Unsupported as detail:
+        raise net.NoRule(origin, f"there is no bound rule for the output: {detail}") from None
+    result = finished(walk.build, joined.node)
+    if not all(np.isfinite(weight).all() for weight in result.weights.values()):
+        raise net.NoRule(origin, "there is no bound rule for a weight that is not finite")
+    return result
+
+
+def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    wanted, nodes = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output):
+            wanted.update(filter(None, node.input))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+@cache
+def _attribute_names(operator: str) -> frozenset[str]:
+    """A rule honours the attributes that it takes by keyword."""
+    parameters = inspect.signature(RULES[operator]).parameters.values()
+    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return {name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+class _Walk:
+    def __init__(self, model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatType, origin: str) -> None:
+        self._model, self._origin = model, origin
+        opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=1)
+        self.build = Builder(opset, dtype)
+        self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._values: dict[str, Value] = {}
+        size, start = sum(map(math.prod, inputs.values())), 0
+        joined = self.build.add(net.Input(size), (size,))
+        for name, shape in inputs.items():
+            self._values[name] = self.build.pick([joined], numbered(shape, start))
+            start += math.prod(shape)
+
+    def value(self, name: str) -> Value:
+        if name in self._values:
+            return self._values[name]
+        if name not in self._stored:
+            raise Unsupported(f"it reads `{name}`, which is neither a dense initializer nor an earlier node's result")
+        array = numpy_helper.to_array(self._stored[name])
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise PropcError(f"{self._origin}: the weight `{name}` is not finite")
+        return Known(array, name)
+
+    def visit(self, node: onnx.NodeProto) -> None:
+        if node.domain not in _STANDARD_DOMAINS:
+            raise Unsupported(f"its domain is `{node.domain}`")
+        results = self._lower(node, [self.value(name) if name else None for name in node.input], _attributes(node))
+        self._values.update(zip(node.output, results, strict=False))
+
+    def _lower(self, node: onnx.NodeProto, operands: list[Value | None], attributes: dict[str, Any]) -> Sequence[Value]:
+        operator, given = node.op_type, [operand for operand in operands if operand]
+        if operator == "Identity":
+            return given
+        if operator == "Constant" and "value" in attributes:
+            return [Known(numpy_helper.to_array(attributes["value"]), node.output[0])]
+        if operator == "Shape":
+            return [Known(np.array(given[0].shape[attributes.get("start") : attributes.get("end")], np.int64))]
+        if operator == "Size":
+            return [Known(np.array(given[0].size, np.int64))]
+        constants = [operand for operand in given if isinstance(operand, Known)]
+        is_constant = len(constants) == len(given)
+        is_move = operator in moves.MOVED and not (is_constant and moves.blending_attribute(operator, attributes))
+        if is_move and (
+            not is_constant or any(operand and _is_inexact(operand) for operand in operands[moves.MOVED[operator]])
+        ):
+            return moves.move(self.build, operator, operands, attributes, partial(self._run, node))
+        if is_constant:
+            if operator.startswith(_NOT_CONSTANT):
+                raise Unsupported("its value may not be constant")
+            results = self._run(node, [o.in_runtime if isinstance(o, Known) else None for o in operands], attributes)
+            named = zip(results, node.output, strict=True)
+            if is_move and not any(map(_is_inexact, constants)):
+                return [Known(result, name) for result, name in named]
+            return [folded(self.build, operator, constants, result, name) for result, name in named]
+        if operator not in RULES:
+            raise Unsupported
+        for name in sorted(attributes.keys() - _attribute_names(operator)):
+            raise Unsupported(f"it has the attribute `{name}`")
+        if operator == "BatchNormalization" and any(node.output[1:]):
+            raise Unsupported("it is in training mode")
+        if any(not operand.size for operand in given):
+            raise Unsupported("it computes with an empty tensor")
+        return [RULES[operator](self.build, *operands, **attributes)]
+
+    def _run(
+        self, node: onnx.NodeProto, operands: Sequence[Array | None], attributes: Mapping[str, Any]
+    ) -> list[Array]:
+        """`node` alone in ONNX Runtime, with only those of its attributes that `attributes` names."""
+        names = ["" if operand is None else f"in{place}" for place, operand in enumerate(operands)]
+        feeds = {name: operand for name, operand in zip(names, operands, strict=True) if operand is not None}
+        alone = helper.make_node(node.op_type, names, [f"out{place}" for place in range(len(node.output))])
+        alone.attribute.extend(attribute for attribute in node.attribute if attribute.name in attributes)
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in feeds.items()
+        ]
+        graph = helper.make_graph([alone], "node", inputs, list(map(helper.make_empty_tensor_value_info, alone.output)))
+        model = helper.make_model(graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version)
+        try:
+            results = Session(model, self._origin).run(feeds)
+        except PropcError as error:
+            raise Unsupported("ONNX Runtime does not run it alone") from error
+        if not all(isinstance(result, np.ndarray) for result in results):
+            raise Unsupported("its results are not all tensors")
+        return results
+
+
+def _is_inexact(value: Value) -> bool:
+    return isinstance(value, Known) and value.roundings > 0
