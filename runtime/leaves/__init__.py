@@ -1,0 +1,1 @@
+"""TorchLean's leaf artifacts and bound certificates: reading, converting and checking them."""

@@ -1,0 +1,100 @@
+"""The leaf artifact, and the rules for a well-formed one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from propc.runtime.leaves.fields import Field, read_json
+from propc.speclang.files import StrPath
+
+FORMAT = "abcrown_leaf_artifact_v0_1"
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    lo: list[float]
+    hi: list[float]
+
+    def contains(self, inner: Box) -> bool:
+        ends = zip(self.lo, inner.lo, inner.hi, self.hi, strict=True)
+        return all(first <= lo <= hi <= last for first, lo, hi, last in ends)
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    box: Box
+    lb: list[float]
+    threshold: list[float]
+    witness_idx: int | None = None
+    witness_margin: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    root: Box
+    leaves: tuple[Leaf, ...]
+
+    def document(self) -> dict[str, Any]:
+        def entry(leaf: Leaf) -> dict[str, Any]:
+            witness = {"witness_idx": leaf.witness_idx, "witness_margin": leaf.witness_margin}
+            given = {name: value for name, value in witness.items() if value is not None}
+            return {"lo": leaf.box.lo, "hi": leaf.box.hi, "lb": leaf.lb, "threshold": leaf.threshold, **given}
+
+        root = {"lo": self.root.lo, "hi": self.root.hi}
+        return {"format": FORMAT, "input_dim": len(self.root.lo), "root": root, "leaves": list(map(entry, self.leaves))}
+
+
+def ordered_box(lo: Field, hi: Field, size: int | None) -> Box:
+    low = lo.numbers(size)
+    high = hi.numbers(len(low))
+    for axis, (first, last) in enumerate(zip(low, high, strict=True)):
+        if first > last:
+            raise lo.error(f"and {hi.path} are reversed at coordinate {axis}: {first} > {last}")
+    return Box(low, high)
+
+
+def endpoint_box(field: Field, size: int) -> Box:
+    if "center" in field.members() or "eps" in field.members():
+        raise field.error("is given by `center` and `eps`, but `lo` and `hi` are expected")
+    return ordered_box(field["lo"], field["hi"], size)
+
+
+def leaf_fields(leaves: Field) -> list[Field]:
+    if not (items := leaves.items()):
+        raise leaves.error("must hold at least one leaf")
+    return [Field(item.value, f"{leaves.origin}: leaf {number}", "leaf") for number, item in enumerate(items)]
+
+
+def _leaf(field: Field, size: int) -> Leaf:
+    box, lb = endpoint_box(field, size), field["lb"].numbers()
+    threshold = field["threshold"].numbers(len(lb))
+    index, margin = field.optional("witness_idx"), field.optional("witness_margin")
+    field.require_finite_besides("lo", "hi", "lb", "threshold", "witness_idx", "witness_margin")
+    return Leaf(box, lb, threshold, index.natural() if index else None, margin.number() if margin else None)
+
+
+def parse_artifact(top: Field) -> Artifact:
+    tag = top.optional("format")
+    if not tag or tag.value != FORMAT:
+        hint = "`propc leaves convert` reads a raw dump, and `--kind` picks the checker of a bound certificate"
+        raise top.error(f'must have "format": "{FORMAT}"', hint)
+    size = top["input_dim"].natural()
+    root = endpoint_box(top["root"], size)
+    top["root"].require_finite_besides("lo", "hi")
+    top.require_finite_besides("format", "input_dim", "root", "leaves")
+    return Artifact(root, tuple(_leaf(field, size) for field in leaf_fields(top["leaves"])))
+
+
+def read_artifact(path: StrPath) -> Artifact:
+    return parse_artifact(read_json(path))
+
+
+def sample_artifact() -> Artifact:
+    """True bounds on `2 + a - b` and `a`, over three boxes that tile 0 <= a <= 2, 0 <= b <= 2."""
+    leaves = (
+        Leaf(Box([0.0, 0.0], [1.0, 1.0]), [1.0, 0.0], [-0.5, 0.5], 0, 1.5),
+        Leaf(Box([0.0, 1.0], [1.0, 2.0]), [0.0, 0.0], [-0.5, 0.5], 0, 0.5),
+        Leaf(Box([1.0, 0.0], [2.0, 2.0]), [1.0, 1.0], [-0.5, 0.5], 1, 0.5),
+    )
+    return Artifact(Box([0.0, 0.0], [2.0, 2.0]), leaves)

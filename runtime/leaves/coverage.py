@@ -1,0 +1,140 @@
+"""Whether closed boxes cover a root box, over the reals.
+
+Cells are cut along leaves' faces until each lies in one leaf or meets none. Only the order of endpoints is used, so
+nothing is rounded. A finite union of closed boxes is closed, so leaves without volume never complete a cover.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from propc.runtime.leaves.artifact import Artifact, Box
+from propc.speclang.numbers import Array, Bools, Floats, Ints, format_number
+
+_BATCH_STEPS = 1 << 17
+_STEPS_PER_BATCH = 2000  # NumPy's fixed cost, so that effort follows time.
+
+
+class OutOfEffort(Exception):
+    """Coverage is undecided."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Cells:
+    """Boxes still to be covered, and pairs of a cell and a leaf that may meet it, sorted by cell."""
+
+    lo: Array
+    hi: Array
+    cell: Ints
+    leaf: Ints
+
+    def only(self, cells: Bools) -> _Cells:
+        pairs = cells[self.cell]
+        return _Cells(self.lo[cells], self.hi[cells], (np.cumsum(cells) - 1)[self.cell[pairs]], self.leaf[pairs])
+
+
+def find_gap(artifact: Artifact, effort: int) -> Box | None:
+    """A box in the root whose interior meets no leaf, or None if they cover it. It is flat only where the root is.
+
+    One step of `effort` compares a leaf with a cell in one coordinate.
+    """
+    gap_lo, gap_hi = np.array(artifact.root.lo), np.array(artifact.root.hi)
+    lo = np.maximum([leaf.box.lo for leaf in artifact.leaves], gap_lo)
+    hi = np.minimum([leaf.box.hi for leaf in artifact.leaves], gap_hi)
+    meets_root = (lo <= hi).all(axis=1)
+    lo, hi = lo[meets_root], hi[meets_root]
+    if len(lo):
+        axes = ((lo > gap_lo) | (hi < gap_hi)).any(axis=0)
+        if not axes.any():
+            return None
+        lo, hi = lo[:, axes], hi[:, axes]
+        values, places = np.unique(np.vstack([gap_lo[axes], gap_hi[axes], lo, hi]).ravel(), return_inverse=True)
+        ranks = places.astype(np.int32).reshape(2 + 2 * len(lo), -1)
+        if (cell := _empty_cell(ranks[0], ranks[1], ranks[2 : 2 + len(lo)], ranks[2 + len(lo) :], effort)) is None:
+            return None
+        gap_lo[axes], gap_hi[axes] = values[cell[0]], _short_of_flat_leaves(values[cell[0]], values[cell[1]], lo, hi)
+    return Box(gap_lo.tolist(), gap_hi.tolist())
+
+
+def _empty_cell(root_lo: Array, root_hi: Array, lows: Array, highs: Array, effort: int) -> tuple[Array, Array] | None:
+    waiting = [_Cells(root_lo[None], root_hi[None], np.zeros(len(lows), np.int64), np.arange(len(lows)))]
+    while waiting:
+        cells = waiting.pop()
+        count, steps = len(cells.lo), len(cells.leaf) * len(root_lo)
+        if count > 1 and steps > _BATCH_STEPS:
+            first = np.arange(count) < count // 2
+            waiting += [cells.only(~first), cells.only(first)]
+            continue
+        effort -= steps + _STEPS_PER_BATCH
+        if effort < 0:
+            raise OutOfEffort
+        cell_lo, cell_hi = cells.lo[cells.cell], cells.hi[cells.cell]
+        lo, hi = np.maximum(lows[cells.leaf], cell_lo), np.minimum(highs[cells.leaf], cell_hi)
+        meets = (lo < hi).all(axis=1)
+        for empty in np.flatnonzero(np.bincount(cells.cell[meets], minlength=count) == 0):
+            return cells.lo[empty], cells.hi[empty]
+        is_open = np.ones(count, np.bool_)
+        is_open[cells.cell[((lo == cell_lo) & (hi == cell_hi)).all(axis=1)]] = False
+        if is_open.any():
+            kept = meets & is_open[cells.cell]
+            remaining = _Cells(cells.lo, cells.hi, cells.cell[kept], cells.leaf[kept]).only(is_open)
+            waiting.append(_halves(remaining, lo[kept], hi[kept]))
+    return None
+
+
+def _halves(cells: _Cells, lo: Array, hi: Array) -> _Cells:
+    """Every cell cut in two. `lo` and `hi` are each pair's part of its cell."""
+    axis, cut = _best_cuts(cells, lo, hi)
+    count, pairs = len(cut), np.arange(len(lo))
+    lower_hi, upper_lo = cells.hi.copy(), cells.lo.copy()
+    lower_hi[np.arange(count), axis] = upper_lo[np.arange(count), axis] = cut
+    below, above = lo[pairs, axis[cells.cell]] < cut[cells.cell], hi[pairs, axis[cells.cell]] > cut[cells.cell]
+    return _Cells(
+        np.vstack([cells.lo, upper_lo]),
+        np.vstack([lower_hi, cells.hi]),
+        np.concatenate([cells.cell[below], cells.cell[above] + count]),
+        np.concatenate([cells.leaf[below], cells.leaf[above]]),
+    )
+
+
+def _best_cuts(cells: _Cells, lo: Array, hi: Array) -> tuple[Ints, Ints]:
+    """For each cell, the axis and place of a face inside it: one that crosses no leaf if possible, and well balanced.
+
+    A search tree's leaves always have such a face, so none of them is ever looked at on both sides of a cut.
+    """
+    size, span = lo.shape[1], int(cells.hi.max()) + 1
+    # One sort serves every cell and axis, as each has its own range of keys.
+    offsets = (cells.cell[:, None] * size + np.arange(size)) * span
+    starts, ends = offsets + lo, offsets + hi
+    faces = np.sort(np.concatenate([starts[lo > cells.lo[cells.cell]], ends[hi < cells.hi[cells.cell]]]))
+    faces = faces[np.diff(faces, prepend=-1) > 0]
+    group, place = np.divmod(faces, span)
+    cell, axis = np.divmod(group, size)
+    counts = np.bincount(cells.cell)
+    earlier = (np.cumsum(counts) - counts)[cell] * size + axis * counts[cell]
+    below = np.searchsorted(np.sort(starts, axis=None), faces, "left") - earlier
+    above = earlier + counts[cell] - np.searchsorted(np.sort(ends, axis=None), faces, "right")
+    cost = below**2 + above**2 + (below + above > counts[cell]) * counts[cell] ** 2
+    cheapest = np.flatnonzero(cost == np.minimum.reduceat(cost, np.searchsorted(cell, np.arange(len(counts))))[cell])
+    best = cheapest[np.diff(cell[cheapest], prepend=-1) > 0]
+    return axis[best], place[best]
+
+
+def _short_of_flat_leaves(gap_lo: Floats, gap_hi: Floats, lo: Floats, hi: Floats) -> Floats:
+    """Upper ends that leave out the leaves without volume which run through the gap."""
+    crossing = ((lo < gap_hi) & (hi > gap_lo)).all(axis=1)
+    slices = np.where(lo[crossing] == hi[crossing], lo[crossing], np.inf)
+    return np.asarray(np.minimum(gap_hi, slices.min(axis=0, initial=np.inf)))
+
+
+def inner_point(gap: Box) -> list[str]:
+    """The gap's middle, as an exact decimal where no float lies strictly between its ends."""
+
+    def middle(lo: float, hi: float) -> str:
+        exact = (Fraction(lo) + Fraction(hi)) / 2
+        return repr(float(exact)) if lo == hi or lo < float(exact) < hi else format_number(exact)
+
+    return list(map(middle, gap.lo, gap.hi))
