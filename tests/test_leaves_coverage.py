@@ -88,3 +88,10 @@ def test_overlapping_leaves():
     lo, hi = lo - margin, hi + margin
     assert gap_in(root, lo, hi) is None
     assert not is_covered(np.array(inner_point(gap_in(root, lo[1:], hi[1:])), float), lo[1:], hi[1:])
+
+
+def test_slivers_of_overlap_in_many_dimensions_stay_cheap():
+    root, lo, hi = search_tree(30, 3000)
+    margin, inset = (hi - lo) / 100, np.random.default_rng(0).uniform(0, 0.01, (3, 3000))
+    lo, hi = np.vstack([lo - margin, inset]), np.vstack([hi + margin, 1 - inset])
+    assert gap_in(root, lo, hi, effort=COVERAGE_EFFORT // 20) is None

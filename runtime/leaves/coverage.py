@@ -1,7 +1,7 @@
 """Whether closed boxes cover a root box, over the reals.
 
-Cells are cut along leaves' faces until each lies in one leaf or meets none. Only the order of endpoints is used, so
-nothing is rounded. A finite union of closed boxes is closed, so leaves without volume never complete a cover.
+Cells are cut along leaves' faces until each lies in one leaf or meets none. Only the order of endpoints decides, so
+no rounding can. A finite union of closed boxes is closed, so leaves without volume never complete a cover.
 """
 
 from __future__ import annotations
@@ -53,13 +53,15 @@ def find_gap(artifact: Artifact, effort: int) -> Box | None:
         lo, hi = lo[:, axes], hi[:, axes]
         values, places = np.unique(np.vstack([gap_lo[axes], gap_hi[axes], lo, hi]).ravel(), return_inverse=True)
         ranks = places.astype(np.int32).reshape(2 + 2 * len(lo), -1)
-        if (cell := _empty_cell(ranks[0], ranks[1], ranks[2 : 2 + len(lo)], ranks[2 + len(lo) :], effort)) is None:
+        if (cell := _empty_cell(ranks, values, effort)) is None:
             return None
         gap_lo[axes], gap_hi[axes] = values[cell[0]], _short_of_flat_leaves(values[cell[0]], values[cell[1]], lo, hi)
     return Box(gap_lo.tolist(), gap_hi.tolist())
 
 
-def _empty_cell(root_lo: Array, root_hi: Array, lows: Array, highs: Array, effort: int) -> tuple[Array, Array] | None:
+def _empty_cell(ranks: Array, values: Floats, effort: int) -> tuple[Array, Array] | None:
+    """The rows of `ranks` are the root's ends, the leaves' lower ends and their upper ends, as places in `values`."""
+    (root_lo, root_hi), (lows, highs) = ranks[:2], np.split(ranks[2:], 2)
     waiting = [_Cells(root_lo[None], root_hi[None], np.zeros(len(lows), np.int64), np.arange(len(lows)))]
     while waiting:
         cells = waiting.pop()
@@ -81,13 +83,13 @@ def _empty_cell(root_lo: Array, root_hi: Array, lows: Array, highs: Array, effor
         if is_open.any():
             kept = meets & is_open[cells.cell]
             remaining = _Cells(cells.lo, cells.hi, cells.cell[kept], cells.leaf[kept]).only(is_open)
-            waiting.append(_halves(remaining, lo[kept], hi[kept]))
+            waiting.append(_halves(remaining, lo[kept], hi[kept], values))
     return None
 
 
-def _halves(cells: _Cells, lo: Array, hi: Array) -> _Cells:
+def _halves(cells: _Cells, lo: Array, hi: Array, values: Floats) -> _Cells:
     """Every cell cut in two. `lo` and `hi` are each pair's part of its cell."""
-    axis, cut = _best_cuts(cells, lo, hi)
+    axis, cut = _best_cuts(cells, lo, hi, values)
     count, pairs = len(cut), np.arange(len(lo))
     lower_hi, upper_lo = cells.hi.copy(), cells.lo.copy()
     lower_hi[np.arange(count), axis] = upper_lo[np.arange(count), axis] = cut
@@ -100,10 +102,11 @@ def _halves(cells: _Cells, lo: Array, hi: Array) -> _Cells:
     )
 
 
-def _best_cuts(cells: _Cells, lo: Array, hi: Array) -> tuple[Ints, Ints]:
+def _best_cuts(cells: _Cells, lo: Array, hi: Array, values: Floats) -> tuple[Ints, Ints]:
     """For each cell, the axis and place of a face inside it: one that crosses no leaf if possible, and well balanced.
 
     A search tree's leaves always have such a face, so none of them is ever looked at on both sides of a cut.
+    Failing that, it is a face of the leaf that fills most of the cell, as cutting along slivers multiplies the work.
     """
     size, span = lo.shape[1], int(cells.hi.max()) + 1
     # One sort serves every cell and axis, as each has its own range of keys.
@@ -117,10 +120,18 @@ def _best_cuts(cells: _Cells, lo: Array, hi: Array) -> tuple[Ints, Ints]:
     earlier = (np.cumsum(counts) - counts)[cell] * size + axis * counts[cell]
     below = np.searchsorted(np.sort(starts, axis=None), faces, "left") - earlier
     above = earlier + counts[cell] - np.searchsorted(np.sort(ends, axis=None), faces, "right")
-    cost = below**2 + above**2 + (below + above > counts[cell]) * counts[cell] ** 2
-    cheapest = np.flatnonzero(cost == np.minimum.reduceat(cost, np.searchsorted(cell, np.arange(len(counts))))[cell])
-    best = cheapest[np.diff(cell[cheapest], prepend=-1) > 0]
+    with np.errstate(all="ignore"):
+        largest = _cheapest(-np.log(values[hi] / 2 - values[lo] / 2).sum(axis=1), cells.cell)[cell]
+    is_of_largest = (place == lo[largest, axis]) | (place == hi[largest, axis])
+    tier = np.where(below + above == counts[cell], 0, np.where(is_of_largest, 1, 3))
+    best = _cheapest(below**2 + above**2 + tier * counts[cell] ** 2, cell)
     return axis[best], place[best]
+
+
+def _cheapest(cost: Array, cell: Ints) -> Ints:
+    """The place of each cell's first lowest cost. `cell` is sorted, and skips none."""
+    ties = np.flatnonzero(cost == np.minimum.reduceat(cost, np.flatnonzero(np.diff(cell, prepend=-1)))[cell])
+    return ties[np.diff(cell[ties], prepend=-1) > 0]
 
 
 def _short_of_flat_leaves(gap_lo: Floats, gap_hi: Floats, lo: Floats, hi: Floats) -> Floats:
