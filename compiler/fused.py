@@ -1,10 +1,13 @@
 """Network and head as one ONNX graph, with queries on its margin for other verifiers."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -28,8 +31,11 @@ from propc.speclang.limits import MAX_FUSED_MEMBERS
 from propc.speclang.numbers import Ints
 from propc.speclang.spec import Signature, Tensor
 
+if TYPE_CHECKING:
+    from propc.compiler.torch_model import TorchModel
+
 CUT_KEY = "propc.network"
-_DENSE_LIMIT = 1 << 22  # Other verifiers read plain matrices best.
+DENSE_LIMIT = 1 << 22  # Other verifiers read plain matrices best.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +43,11 @@ class Fused:
     graph: onnx.ModelProto
     spec: CompiledSpec  # With each member of a family as a property of its own.
     queries: list[CompiledProperty]  # For each property: its margins are positive, on the graph's own input.
+    head_inputs: tuple[str, str]  # The tensors that the head reads as `x` and `y`.
 
 
-def fuse(spec: CompiledSpec, models: Models) -> Fused:
+def fuse(spec: CompiledSpec, models: Models, export: Callable[[TorchModel], Model] | None = None) -> Fused:
+    """`export` gives a module's ONNX form, which is compared with the module itself."""
     if any(prop.member_count > MAX_FUSED_MEMBERS for prop in spec.properties):
         raise PropcError(
             f"a fused graph has a query for each member of a family, and takes {MAX_FUSED_MEMBERS} at most"
@@ -51,15 +59,22 @@ def fuse(spec: CompiledSpec, models: Models) -> Fused:
             message = f"`{spec.properties[0].name}` and `{prop.name}` need different networks or share other inputs"
             raise PropcError(message, hint="choose one with `--property`")
     system = models.system(signature, shared)
-    models_run = [model for model in system.models if isinstance(model, Model) and model.dtype == np.float32]
+    singles = [model for model in system.models if model.dtype == np.float32]
+    exported = (model if isinstance(model, Model) else export and export(model) for model in singles)
+    models_run = [model for model in exported if model]
     if len(models_run) < len(system.models):
         raise PropcError("only a float32 ONNX model can be fused with a head")
     distinct = np.unique(system.shared)
     circuit = Circuit.of(spec)
-    graph = _build(system, models_run, circuit, distinct)
+    graph, head_inputs = _build(system, models_run, circuit, distinct)
     helper.set_model_props(graph, {**{p.key: p.value for p in graph.metadata_props}, SPEC_KEY: dump_spec(spec)})
     _compare(graph, spec, circuit, system, distinct)
-    return Fused(graph, spec, list(_queries(spec, distinct)))
+    return Fused(graph, spec, list(_queries(spec, distinct)), head_inputs)
+
+
+def input_shape(fused: onnx.ModelProto) -> tuple[int, ...]:
+    """With a batch of one."""
+    return tuple(max(1, axis.dim_value) for axis in fused.graph.input[0].type.tensor_type.shape.dim)
 
 
 def network_digest(graph: onnx.GraphProto, starts: list[str]) -> str:
@@ -92,8 +107,10 @@ def _prepared(model: Model, opset: int, prefix: str) -> onnx.ModelProto:
     return onnx.compose.add_prefix(proto, prefix, inplace=True)
 
 
-def _build(system: System, models: list[Model], circuit: Circuit, distinct: Ints) -> onnx.ModelProto:
-    graph, opset = Graph(_DENSE_LIMIT, "propc/"), max(7, *(_opset(model.proto) for model in models))
+def _build(
+    system: System, models: list[Model], circuit: Circuit, distinct: Ints
+) -> tuple[onnx.ModelProto, tuple[str, str]]:
+    graph, opset = Graph(DENSE_LIMIT, "propc/"), max(7, *(_opset(model.proto) for model in models))
     prefixes = [f"{run.name or 'network'}." for run in system.signature.runs]
     protos = [_prepared(model, opset, prefix) for model, prefix in zip(models, prefixes, strict=True)]
     keeps_input = len(protos) == len(protos[0].graph.input) == 1 and len(distinct) == circuit.input_size
@@ -128,7 +145,7 @@ def _build(system: System, models: list[Model], circuit: Circuit, distinct: Ints
     helper.set_model_props(
         fused, {CUT_KEY: json.dumps({"x": x, "y": y, "sha256": network_digest(fused.graph, [x, y])})}
     )
-    return fused
+    return fused, (x, y)
 
 
 def _flat(graph: Graph, value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> str:
@@ -145,12 +162,14 @@ def _flat(graph: Graph, value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> s
 
 def _compare(graph: onnx.ModelProto, spec: CompiledSpec, circuit: Circuit, system: System, distinct: Ints) -> None:
     """The head is proved elsewhere. This shows that it is wired to the right tensors."""
-    session, source = Session(graph, "the fused graph"), graph.graph.input[0]
-    shape = [max(1, axis.dim_value) for axis in source.type.tensor_type.shape.dim]
+    session, source, shape = Session(graph, "the fused graph"), graph.graph.input[0], input_shape(graph)
     boxes = [box.for_model(system.signature) for box in spec.properties[0].cases[0].region.boxes[:1]]
     points = np.random.default_rng(0).normal(size=(8, system.signature.input_size))
     for box in boxes:
-        points = np.clip(points, box.lower.nearest, box.upper.nearest)
+        lower, upper = box.lower.nearest, box.upper.nearest
+        points = np.clip(points, lower, upper)
+        if np.isfinite([lower, upper]).all():
+            points = np.vstack([points, lower, upper, (lower + upper) / 2])
     with np.errstate(all="ignore"):
         x = points[:, system.shared].astype(np.float32).astype(np.float64)
         y = np.array([system.run(point) for point in x])

@@ -1,0 +1,1 @@
+"""Hands a property to another solver. `ask.ask_solver` is the way in."""
