@@ -106,6 +106,7 @@ def test_propc_as_the_solver(ask, tmp_path):
         (saying("sat\nX real [1,2]\n0.5\n0.25\nY real [1,1]\n7"), "sat", ""),
         (saying("sat\nX real [1,2]\n1.0001\n0.25"), "sat", ""),
         (saying("sat\nX real [1,2]\n0.5\n0.5\nY real [1,1]\n-1"), "unknown", "does not break"),
+        (saying("sat\nX real [1,2]\n0.5\n0.25") + "; sys.exit(1)", "sat", ""),
         (saying("sat"), "unknown", "no witness"),
         (saying("sat\nX real [1,2]\n0.25"), "unknown", "no witness"),
         (saying("sat\nX real [1,2]\nnan\n0.25"), "unknown", "no witness"),
@@ -138,6 +139,7 @@ def test_solvers_with_a_result_file(ask, mock, kind, flags):
 
 def test_an_unsat_is_not_taken_against_the_evidence(ask, mock):
     code = "print('Model might not be converted correctly.'); open(option('--results_file'), 'w').write('unsat')"
+    code += "; open(option('--config'))"
     assert "other outputs" in ask(mock(code, "abcrown:")).reason
     liar = mock(saying("unsat"))
     assert ask(liar, HEADER + "property p { require y[0] < 1 }").answer == "sat"

@@ -66,7 +66,7 @@ def ask_solver(
     try:
         if error := emptiness(prop) or unboundedness(prop):
             raise error
-        question = pose(prop, models, solver.vnnlib_version)
+        problem, question = Problem(spec, prop, models), pose(prop, models, solver.vnnlib_version)
     except PropcError as error:
         return SolverResult("unknown", solver.name, f"{solver.name} cannot be asked: {error.message}")
 
@@ -76,9 +76,8 @@ def ask_solver(
     folder = None if keep_in is None else _new_folder(Path(keep_in), question)
     seconds = math.inf if timeout is None else timeout - deadline.elapsed
     run, result = _run(solver, question, seconds, must_stop, folder)
-    problem = Problem(spec, prop, models)
+    answer, reason = _claim(solver, run, result, must_stop())
     witnesses = Witnesses(problem)
-    answer, reason = ("timeout", "") if run.code is None and must_stop() else _claim(solver, run, result)
     with np.errstate(all="ignore"):
         if answer == "sat":
             answer, reason = _replay(solver, result, problem, witnesses)
@@ -129,12 +128,13 @@ def _run(
     return run, result
 
 
-def _claim(solver: Solver, run: Finished, result: str) -> tuple[Answer, str]:
+def _claim(solver: Solver, run: Finished, result: str, is_late: bool) -> tuple[Answer, str]:
     if run.code is None:
-        return "unknown", "was stopped, since it printed too much"
-    if run.code:
-        return "unknown", f"failed with exit code {run.code}{_last_words(run.stderr, run.stdout)}"
+        return ("timeout", "") if is_late else ("unknown", "was stopped, since it printed too much")
     answer = answer_in(result)
+    # The standard lays down no exit codes, and some solvers have one for each answer. Only `unsat` rests on trust.
+    if run.code and answer in (None, "unsat"):
+        return "unknown", f"failed with exit code {run.code}{_last_words(run.stderr, run.stdout)}"
     if answer is None:
         return "unknown", f"gave no answer{_last_words(result, run.stderr)}"
     if answer == "unsat" and (doubt := solver.doubt(run.stdout)):

@@ -14,6 +14,7 @@ from typing import Literal
 
 from propc.runtime.outside.processes import text_of
 from propc.speclang.errors import PropcError
+from propc.speclang.files import write_atomically
 
 Answer = Literal["sat", "unsat", "unknown", "timeout"]
 
@@ -92,8 +93,12 @@ class _AlphaBetaCrown(_CompetitionSolver):
         return "alpha-beta-CROWN"
 
     def _options(self, query: Path, network: Path, scratch: Path) -> list[str | Path]:
-        results: list[str | Path] = ["--results_file", scratch / _RESULT, "--cex_path", scratch / "witness.txt"]
-        return ["--onnx_path", network, "--vnnlib_path", query, *results, "--save_adv_example"]
+        files: list[str | Path] = ["--results_file", scratch / _RESULT, "--cex_path", scratch / "witness.txt"]
+        if not any(word.partition("=")[0] == "--config" for word in self.words):
+            # It fails without a file of settings, but an empty one will do.
+            write_atomically({scratch / "defaults.yaml": b"{}\n"})
+            files += ["--config", scratch / "defaults.yaml"]
+        return ["--onnx_path", network, "--vnnlib_path", query, *files, "--save_adv_example"]
 
     def doubt(self, stdout: str) -> str:
         # It compares its torch copy of the graph with ONNX Runtime, but carries on if they differ.
