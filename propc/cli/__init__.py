@@ -32,6 +32,7 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, commands=_ALL, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(version)s")
+@click.version_option(__version__, "--name", message="propc", help="Show the solver's name and exit.")
 def commands() -> None:
     """Compile specifications of neural networks, and prove or refute them.
 
