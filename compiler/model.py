@@ -43,10 +43,7 @@ class Model:
     @cached_property
     def net(self) -> Net:
         """Raises `NoRule` for a model that has none."""
-        net = import_net(self.proto, self.input_shapes, self.dtype, self.origin)
-        if not all(node.size for node in net.nodes):
-            raise PropcError(f"{self.origin} computes with an empty tensor")
-        return net
+        return import_net(self.proto, self.input_shapes, self.dtype, self.origin)
 
     @property
     def nodes(self) -> tuple[Node, ...]:

@@ -28,7 +28,8 @@ _LARGEST_WHOLE = 2**24  # Up to here, float32 holds every whole number.
 
 def folded(build: Builder, operator: str, operands: Sequence[Known], result: Array, name: str) -> Known:
     """`result` is what ONNX Runtime made of the operands."""
-    if not any(operand.roundings for operand in operands) and _is_exact(operator, operands, result):
+    is_exact = not any(operand.roundings for operand in operands) and _is_exact(operator, operands, result)
+    if is_exact or _is_sum_of_zeros(operator, operands, result):
         return Known(result, name)
     if bounded := _with_relative_error(operator, operands, result):
         if result.dtype == np.float32:
@@ -36,6 +37,11 @@ def folded(build: Builder, operator: str, operands: Sequence[Known], result: Arr
         return bounded
     build.assumed.add(operator)
     return Known(result, name)
+
+
+def _is_sum_of_zeros(operator: str, operands: Sequence[Known], result: Array) -> bool:
+    factors = operands if operator == "MatMul" else operands[:1] if operator == "ReduceSum" else ()
+    return any(not factor.array.any() for factor in factors) and not result.any()
 
 
 def _is_whole(array: Array) -> bool:

@@ -41,6 +41,8 @@ def import_net(model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatTyp
     except Unsupported as detail:
         raise net.NoRule(origin, f"there is no bound rule for the output: {detail}") from None
     result = finished(walk.build, joined.node)
+    if not all(node.size for node in result.nodes):
+        raise net.NoRule(origin, "there is no bound rule for an empty tensor")
     if not all(np.isfinite(weight).all() for weight in result.weights.values()):
         raise net.NoRule(origin, "there is no bound rule for a weight that is not finite")
     return result
@@ -127,7 +129,7 @@ class _Walk:
             raise Unsupported(f"it has the attribute `{name}`")
         if operator == "BatchNormalization" and any(node.output[1:]):
             raise Unsupported("it is in training mode")
-        if any(not operand.size for operand in given):
+        if not all(operand.size for operand in (given[:1] if operator.startswith("Reduce") else given)):
             raise Unsupported("it computes with an empty tensor")
         return [RULES[operator](self.build, *operands, **attributes)]
 
