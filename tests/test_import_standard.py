@@ -54,7 +54,6 @@ def test_standard_cases(operator):
             wanted = np.concatenate([np.ravel(output) for output in expected])
             if not np.allclose(model.run(first.ravel()), wanted, rtol=1e-3, atol=1e-5):
                 wanted = model.run(first.ravel())  # Where the two disagree, verdicts are about the runtime.
-                print("DISAGREE", case.name)
             np.testing.assert_allclose(found[:, 0], wanted, rtol=1e-3, atol=1e-5, err_msg=case.name)
             matched += 1
     assert matched

@@ -1,14 +1,19 @@
 """Turns promising points into counterexamples, on the user's own model and in exact arithmetic."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
+from typing import Any
 
 import numpy as np
 
+from propc.compiler.boxes import Box
 from propc.runtime.search.problem import Problem
 from propc.speclang.evaluation import holds, margins
-from propc.speclang.numbers import Array, Bools, Floats, Ints
+from propc.speclang.numbers import Array, Bools, Floats, FloatType, Ints
 from propc.speclang.spec import Tensor, scalings
 
 _REPLAYS_PER_GOAL = 3
@@ -38,15 +43,15 @@ class Witnesses:
         self.found: dict[int, Witness] = {}
         self.saw_non_finite = False
         self._lowest = np.full(goals, np.inf)
-        self._lowest_at: list[tuple[Array, int]] = [((problem.lower[0] + problem.upper[0]) / 2, 0)] * goals
-        self._inward: dict[int, tuple[Floats, Floats]] = {}
+        self.lowest_at: list[tuple[Array, int]] = [((problem.lower[0] + problem.upper[0]) / 2, 0)] * goals
+        self._inward: dict[int, _Inward] = {}
 
     def offer(self, points: Array, boxes: Ints, values: Array, goals: Bools) -> None:
         """Consider `points`, which lie in the region's `boxes` and give the margins `values`, for `goals`."""
         lowest, places = values.min(axis=1), values.argmin(axis=1)
         for goal in np.flatnonzero(lowest < self._lowest).tolist():
             self._lowest[goal] = lowest[goal]
-            self._lowest_at[goal] = points[places[goal]].copy(), int(boxes[places[goal]])
+            self.lowest_at[goal] = points[places[goal]].copy(), int(boxes[places[goal]])
         promising = np.flatnonzero(goals & (lowest <= _NEAR_ZERO))
         for goal in promising[np.argsort(lowest[promising])][:_REPLAYS_PER_OFFER].tolist():
             for place in np.argsort(values[goal])[:_REPLAYS_PER_GOAL].tolist():
@@ -59,64 +64,88 @@ class Witnesses:
         Returns each requirement's lowest margin among them.
         """
         problem = self._problem
-        points = [self._lowest_at[goal] for goal in np.argsort(self._lowest)[:_REPLAYS_PER_OFFER]]
+        points = [self.lowest_at[goal] for goal in np.argsort(self._lowest)[:_REPLAYS_PER_OFFER]]
         for box, (lower, upper) in enumerate(zip(problem.lower[:_REPLAYS_PER_OFFER], problem.upper, strict=False)):
             points += [((lower + upper) / 2, box), (lower, box), (upper, box)]
-        problem.system.check_import(np.array([point for point, _ in points[:4]]))
+        if not problem.no_rule:
+            problem.system.check_import(np.array([point for point, _ in points[:4]]))
         return np.asarray(np.min([self.replay(*point) for point in points], axis=0))
 
     def replay(self, point: Array, box: int) -> Floats:
         """Record the goals that fail near `point`. Returns the goals' margins there."""
         problem = self._problem
-        fed, pinned = self._snap(point, box)
+        if box not in self._inward:
+            self._inward[box] = _Inward.of(problem.boxes[box], problem.system.dtype)
+        inward = self._inward[box]
+        fed = np.clip(point[problem.shared], inward.lower, inward.upper).astype(problem.system.dtype).astype(np.float64)
         output = problem.system.run(fed)
-        offsets = problem.circuit.offsets.nearest
-        rows, sizes = problem.on_outputs @ output + offsets, np.abs(problem.on_outputs) @ np.abs(output)
-        if problem.on_inputs is not None:
-            rows, sizes = rows + problem.on_inputs @ fed, sizes + np.abs(problem.on_inputs) @ np.abs(fed)
+        rows, sizes = problem.rows.at(fed[:, None], output[:, None]), problem.rows.sizes(fed[:, None], output[:, None])
         if not (np.isfinite(fed).all() and np.isfinite(output).all() and (sizes < 1e300).all()):
             self.saw_non_finite = True
             return np.full(len(self._lowest), np.inf)
-        values, at_least = problem.from_rows(np.stack([rows, rows - _NEAR_ZERO * sizes], axis=1)).T
+        values, at_least = problem.from_rows(np.hstack([rows, rows - _NEAR_ZERO * sizes])).T
         suspects = [goal for goal in np.flatnonzero(at_least <= 0).tolist() if goal not in self.found]
         if suspects:
-            self._confirm(suspects, box, fed, pinned, output)
+            self._confirm(suspects, box, fed, output)
         return np.asarray(values)
 
-    def _snap(self, point: Array, box: int) -> tuple[Floats, dict[int, Fraction]]:
-        """The nearest input of the model's type in the box, and exact values for intervals that hold none."""
-        limits, dtype = self._problem.boxes[box], self._problem.system.dtype
-        if box not in self._inward:
-            self._inward[box] = (
-                limits.lower.round(dtype, up=True, strictly=limits.lower_open),
-                limits.upper.round(dtype, up=False, strictly=limits.upper_open),
-            )
-        lower, upper = self._inward[box]
-        fed = np.clip(point[self._problem.shared], lower, upper).astype(dtype).astype(np.float64)
-        pinned = {}
-        for axis in np.flatnonzero(lower > upper).tolist():
-            pinned[axis] = middle = (limits.lower.exact(axis) + limits.upper.exact(axis)) / 2
-            fed[axis] = float(dtype(float(middle)))
-        return fed, pinned
-
-    def _confirm(self, goals: list[int], box: int, fed: Floats, pinned: dict[int, Fraction], output: Floats) -> None:
+    def _confirm(self, goals: list[int], box: int, fed: Floats, output: Floats) -> None:
         case, signature, replay = self._problem.case, self._problem.signature, self._problem.replay
-        rounded = _declared(list(map(Fraction, fed.tolist())), signature.inputs)
-        x = _declared([pinned.get(axis, Fraction(value)) for axis, value in enumerate(fed.tolist())], signature.inputs)
-        y = _declared(list(map(Fraction, output.tolist())), signature.outputs)
-        if max(map(abs, y)) > _LARGEST:
+        limits, pinned = self._problem.boxes[box], self._inward[box].pinned
+        rounded = _Declared(lambda axis: Fraction(fed[axis]), signature.inputs)
+        x = _Declared(lambda axis: _middle(limits, axis) if pinned[axis] else Fraction(fed[axis]), signature.inputs)
+        y = _Declared(lambda axis: Fraction(output[axis]), signature.outputs)
+        formulas = {goal: case.requirements[goal].formula for goal in goals}
+        broken = [
+            goal for goal, f in formulas.items() if not (holds(f, x, y) or (pinned.any() and holds(f, rounded, y)))
+        ]
+        if not broken:
+            return
+        whole_x, whole_y = tuple(x), tuple(y)
+        if max(map(abs, whole_y)) > _LARGEST:
             self.saw_non_finite = True
-            return
-        if not (case.region.contains(x, box) and (replay is None or replay(fed, output))):
-            return
-        for goal in goals:
-            formula = case.requirements[goal].formula
-            if not (holds(formula, x, y) or (pinned and holds(formula, rounded, y))):
-                margin = margins([formula], np.array([x], object), np.array([y], object)).item()
-                self.found[goal] = Witness(x, y, box, fed, output, margin)
+        elif case.region.contains(whole_x, box) and (replay is None or replay(fed, output)):
+            found = margins(
+                [formulas[goal] for goal in broken], np.array([whole_x], object), np.array([whole_y], object)
+            )
+            for goal, margin in zip(broken, found[0].tolist(), strict=True):
+                self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin)
 
 
-def _declared(values: list[Fraction], tensors: Sequence[Tensor]) -> tuple[Fraction, ...]:
-    if not any(tensor.is_normalized for tensor in tensors):
-        return tuple(values)
-    return tuple(value * std + mean for value, (mean, std) in zip(values, scalings(tensors), strict=True))
+@dataclass(frozen=True, slots=True)
+class _Inward:
+    """A box's first and last inputs of the model's type. An interval that holds none is pinned to the nearest."""
+
+    lower: Floats
+    upper: Floats
+    pinned: Bools
+
+    @staticmethod
+    def of(limits: Box, dtype: FloatType) -> _Inward:
+        lower = limits.lower.round(dtype, up=True, strictly=limits.lower_open)
+        upper = limits.upper.round(dtype, up=False, strictly=limits.upper_open)
+        pinned = lower > upper
+        lower[pinned] = limits.lower[pinned].round_to_nearest(dtype)
+        for axis in np.flatnonzero(pinned & (limits.lower.text != limits.upper.text)).tolist():
+            lower[axis] = dtype(float(_middle(limits, axis)))
+        return _Inward(lower, np.where(pinned, lower, upper), pinned)
+
+
+def _middle(limits: Box, axis: int) -> Fraction:
+    lower = limits.lower.exact(axis)
+    return lower if limits.lower.text[axis] == limits.upper.text[axis] else (lower + limits.upper.exact(axis)) / 2
+
+
+class _Declared(Sequence[Fraction]):
+    """Exact values in declared units, each worked out only when it is read."""
+
+    def __init__(self, value: Callable[[int], Fraction], tensors: Sequence[Tensor]) -> None:
+        self._value, self._size = cache(value), sum(tensor.size for tensor in tensors)
+        self._scalings = scalings(tensors) if any(tensor.is_normalized for tensor in tensors) else None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, axis: Any) -> Any:
+        value = self._value(axis)  # Past the end, this raises the `IndexError` that ends an iteration.
+        return value * self._scalings[axis][1] + self._scalings[axis][0] if self._scalings else value
