@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from propc.compiler.boxes import Box
 from propc.runtime.search.problem import Problem
 from propc.speclang.evaluation import holds, margins
-from propc.speclang.numbers import Array, Bools, Floats, FloatType, Ints
+from propc.speclang.numbers import Array, Bools, Floats, FloatType, Ints, parse_number
 from propc.speclang.spec import Tensor, scalings
 
 _REPLAYS_PER_GOAL = 3
@@ -42,15 +42,21 @@ class Witnesses:
         goals = len(problem.case.goals)
         self.found: dict[int, Witness] = {}
         self.saw_non_finite = False
-        self._lowest = np.full(goals, np.inf)
+        self.lowest = np.full(goals, np.inf)
         self.lowest_at: list[tuple[Array, int]] = [((problem.lower[0] + problem.upper[0]) / 2, 0)] * goals
         self._inward: dict[int, _Inward] = {}
+
+    def unbroken(self, goals: Bools) -> Bools:
+        """Those of `goals` that have no witness yet."""
+        remaining = goals.copy()
+        remaining[list(self.found)] = False
+        return remaining
 
     def offer(self, points: Array, boxes: Ints, values: Array, goals: Bools) -> None:
         """Consider `points`, which lie in the region's `boxes` and give the margins `values`, for `goals`."""
         lowest, places = values.min(axis=1), values.argmin(axis=1)
-        for goal in np.flatnonzero(lowest < self._lowest).tolist():
-            self._lowest[goal] = lowest[goal]
+        for goal in np.flatnonzero(lowest < self.lowest).tolist():
+            self.lowest[goal] = lowest[goal]
             self.lowest_at[goal] = points[places[goal]].copy(), int(boxes[places[goal]])
         promising = np.flatnonzero(goals & (lowest <= _NEAR_ZERO))
         for goal in promising[np.argsort(lowest[promising])][:_REPLAYS_PER_OFFER].tolist():
@@ -64,7 +70,7 @@ class Witnesses:
         Returns each requirement's lowest margin among them.
         """
         problem = self._problem
-        points = [self.lowest_at[goal] for goal in np.argsort(self._lowest)[:_REPLAYS_PER_OFFER]]
+        points = [self.lowest_at[goal] for goal in np.argsort(self.lowest)[:_REPLAYS_PER_OFFER]]
         for box, (lower, upper) in enumerate(zip(problem.lower[:_REPLAYS_PER_OFFER], problem.upper, strict=False)):
             points += [((lower + upper) / 2, box), (lower, box), (upper, box)]
         if not problem.no_rule:
@@ -82,7 +88,7 @@ class Witnesses:
         rows, sizes = problem.rows.at(fed[:, None], output[:, None]), problem.rows.sizes(fed[:, None], output[:, None])
         if not (np.isfinite(fed).all() and np.isfinite(output).all() and (sizes < 1e300).all()):
             self.saw_non_finite = True
-            return np.full(len(self._lowest), np.inf)
+            return np.full(len(self.lowest), np.inf)
         values, at_least = problem.from_rows(np.hstack([rows, rows - _NEAR_ZERO * sizes])).T
         suspects = [goal for goal in np.flatnonzero(at_least <= 0).tolist() if goal not in self.found]
         if suspects:
@@ -104,12 +110,22 @@ class Witnesses:
         whole_x, whole_y = tuple(x), tuple(y)
         if max(map(abs, whole_y)) > _LARGEST:
             self.saw_non_finite = True
-        elif case.region.contains(whole_x, box) and (replay is None or replay(fed, output)):
+        elif self._contains(whole_x, fed, box) and (replay is None or replay(fed, output)):
             found = margins(
                 [formulas[goal] for goal in broken], np.array([whole_x], object), np.array([whole_y], object)
             )
             for goal, margin in zip(broken, found[0].tolist(), strict=True):
                 self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin)
+
+    def _contains(self, x: Sequence[Fraction], fed: Floats, box: int) -> bool:
+        region, limits = self._problem.case.region, self._problem.boxes[box]
+        if region.shared is not None or limits is not region.boxes[box]:
+            return region.contains(x, box)
+        # Rounding keeps order, so floats settle all but ties. A pinned input takes the one value that it may have.
+        is_inside = (limits.lower.nearest < fed) & (fed < limits.upper.nearest)
+        is_point = (limits.lower.text == limits.upper.text) & ~(limits.lower_open | limits.upper_open)
+        doubtful = np.flatnonzero(~np.where(self._inward[box].pinned, is_point, is_inside))
+        return limits.take(doubtful).contains([x[axis] for axis in doubtful]) and holds(region.condition, x, [])
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,15 +148,19 @@ class _Inward:
 
 
 def _middle(limits: Box, axis: int) -> Fraction:
-    lower = limits.lower.exact(axis)
-    return lower if limits.lower.text[axis] == limits.upper.text[axis] else (lower + limits.upper.exact(axis)) / 2
+    return _between(limits.lower.text[axis], limits.upper.text[axis])
+
+
+@lru_cache(maxsize=1024)  # The pixels of an image have few different values.
+def _between(lower: str, upper: str) -> Fraction:
+    return (parse_number(lower) + parse_number(upper)) / 2
 
 
 class _Declared(Sequence[Fraction]):
     """Exact values in declared units, each worked out only when it is read."""
 
     def __init__(self, value: Callable[[int], Fraction], tensors: Sequence[Tensor]) -> None:
-        self._value, self._size = cache(value), sum(tensor.size for tensor in tensors)
+        self._value, self._size = value, sum(tensor.size for tensor in tensors)
         self._scalings = scalings(tensors) if any(tensor.is_normalized for tensor in tensors) else None
 
     def __len__(self) -> int:
