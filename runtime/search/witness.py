@@ -125,7 +125,9 @@ class Witnesses:
         is_inside = (limits.lower.nearest < fed) & (fed < limits.upper.nearest)
         is_point = (limits.lower.text == limits.upper.text) & ~(limits.lower_open | limits.upper_open)
         doubtful = np.flatnonzero(~np.where(self._inward[box].pinned, is_point, is_inside))
-        return limits.take(doubtful).contains([x[axis] for axis in doubtful]) and holds(region.condition, x, [])
+        return limits.take(doubtful).contains([x[axis] for axis in doubtful.tolist()]) and holds(
+            region.condition, x, []
+        )
 
 
 @dataclass(frozen=True, slots=True)

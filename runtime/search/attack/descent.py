@@ -44,9 +44,11 @@ class Descent:
     ) -> None:
         problem, dtype, count = surface.problem, surface.dtype, len(boxes)
         self._surface, self._boxes, self._targets, self._aims, self._plan = surface, boxes, targets, aims, plan
-        self._lower, self._upper = (np.ascontiguousarray(end[boxes].T, dtype) for end in (problem.lower, problem.upper))
+        self._lower: Array = np.ascontiguousarray(problem.lower[boxes].T, dtype)
+        self._upper: Array = np.ascontiguousarray(problem.upper[boxes].T, dtype)
         self._widths, self._points = self._upper - self._lower, np.ascontiguousarray(points)
-        self._strides, self._velocity = plan.strides.astype(dtype), np.zeros_like(self._points)
+        self._strides: Array = plan.strides.astype(dtype)
+        self._velocity = np.zeros_like(self._points)
         self._momentum = random.choice(np.array([0.6, 0.8, 0.9] if plan.is_annealed else [0, 0, 0.5], dtype), count)
         # Signs suit many inputs, and the gradient's own direction suits a narrow valley among few.
         self._is_steepest = (random.random(count) < 0.5) & plan.has_few_inputs

@@ -92,7 +92,7 @@ class Attack:
             for clause, times in favoured(own, lowest, share):
                 starts += [(goal, clause, sample) for sample in np.resize(np.argsort(clauses[clause]), times)]
         targets, aims, picked = np.array(starts).T
-        strides = reach * 10 ** random.uniform(*((-0.5, -0.05) if self._is_wide else (-2, -0.5)), count)
+        strides = reach * 10 ** random.uniform(*((-0.5, -0.05) if self._is_wide else (-2.0, -0.5)), count)
         plan = Plan(steps, strides, self._is_wide or turn % 4 == 3, not self._is_wide)
         return Descent(surface, points[:, picked], boxes[picked], targets, aims, plan, random)
 
