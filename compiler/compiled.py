@@ -12,7 +12,7 @@ from propc.compiler.regions import Region, to_region
 from propc.speclang.errors import PropcError, Span, did_you_mean
 from propc.speclang.family import Family
 from propc.speclang.formula import TRUE, And, Atom, Bounds, Formula, Or, complement, conjuncts, map_leaves
-from propc.speclang.spec import Arithmetic, Property, Replay, Signature, Spec
+from propc.speclang.spec import Arithmetic, Property, Replay, Signature, Spec, Variant
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,18 @@ class CompiledProperty:
     family: Family | None = None
     description: str = ""
     span: Span | None = None
+    source: Property | None = None  # What it was compiled from, if that is at hand.
+
+    @property
+    def statement(self) -> Property:
+        """What the checker starts from: the source, or else the compiled form written out again."""
+        if self.source:
+            return self.source
+        variants = tuple(
+            Variant(case.region.formula(), And(tuple(requirement.formula for requirement in case.requirements)))
+            for case in self.cases
+        )
+        return Property(self.name, self.signature, variants, family=self.family)
 
     @property
     def member_count(self) -> int:
@@ -76,7 +88,8 @@ class CompiledProperty:
         condition, *formulas = map_leaves([case.region.condition, *(r.formula for r in case.requirements)], fill)
         region = case.region.filled(table, member, simplify(condition))
         requirements = (Requirement(simplify(f), r.span) for f, r in zip(formulas, case.requirements, strict=True))
-        return replace(self, name=self.member_name(member), cases=(Case(region, tuple(requirements)),), family=None)
+        cases = (Case(region, tuple(requirements)),)
+        return replace(self, name=self.member_name(member), cases=cases, family=None, source=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,4 +151,4 @@ def _compile(prop: Property, simplify: Simplifier) -> CompiledProperty:
             for formula in conjuncts(simplify(region.with_shared_inputs(statement))):
                 spans.setdefault(formula, statement.span)
         cases.append(Case(region, tuple(Requirement(*pair) for pair in spans.items()) or (Requirement(TRUE),)))
-    return CompiledProperty(prop.name, prop.signature, tuple(cases), prop.family, prop.description, prop.span)
+    return CompiledProperty(prop.name, prop.signature, tuple(cases), prop.family, prop.description, prop.span, prop)

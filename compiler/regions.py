@@ -70,6 +70,19 @@ class Region:
         is_shared = self.shared is None or all(x[source] == value for source, value in zip(self.shared, x, strict=True))
         return is_shared and self.boxes[box].contains(x) and holds(self.condition, x, [])
 
+    def formula(self) -> Formula:
+        terms: list[Formula] = [Or(tuple(box.bounds() for box in self.boxes)), self.condition]
+        for variable, source in enumerate([] if self.shared is None else self.shared.tolist()):
+            difference = Affine.variable(variable) - Affine.variable(source)
+            terms += [Atom(difference, strict=False), Atom(-difference, strict=False)] * (variable != source)
+        if moving := self.moving:
+            for variable, is_upper, strict, limit in zip(
+                moving.variables.tolist(), moving.is_upper, moving.strict.tolist(), moving.limits, strict=True
+            ):
+                excess = Affine.variable(variable) - limit
+                terms.append(Atom(-excess if is_upper else excess, strict))
+        return And(tuple(terms))
+
     def with_shared_inputs(self, formula: Formula) -> Formula:
         return formula if self.shared is None else _renamed(formula, self.shared)
 

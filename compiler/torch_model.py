@@ -95,6 +95,7 @@ class TorchModel:
             except NotImplementedError as reason:
                 raise tracer.refusal("return", reason) from None
         self.output_is_flat, self.output_sizes = outputs[0].ndim == 2, [output.numel() for output in outputs]
+        self._inexact, self._narrows = tracer.build.inexact, tracer.narrows
         return tracer.build.finish(numbers)
 
     @property
@@ -124,7 +125,7 @@ class TorchModel:
             weights = {name: w.numpy().copy() for name, w in self.weights(torch.float64, torch.device("cpu")).items()}
         if not all(np.isfinite(weight).all() for weight in weights.values()):
             raise PropcError(f"{self.origin} has a weight that is not finite")
-        return Net(self.nodes, weights)
+        return Net(self.nodes, weights, np.float32 if self._narrows else self.dtype, self._inexact)
 
     def run(self, point: Array) -> Floats:
         with self._running():

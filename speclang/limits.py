@@ -2,6 +2,7 @@
 
 MAX_TEXT_BYTES = 256 << 20
 MAX_MODEL_BYTES = 2048 << 20  # Protobuf cannot hold more.
+MAX_CERTIFICATE_BYTES = 2048 << 20
 MAX_NUMBER_DIGITS = 1200  # The exact decimal of any float64 is shorter.
 MAX_TENSOR_SIZE = 1 << 22
 MAX_TENSOR_AXES = 16

@@ -138,6 +138,9 @@ class Property:
     family: Family | None = None
     description: str = ""
     span: Span | None = None
+    # A query of floats rounds in its assertions. That moves a margin by at most the first of these times the largest
+    # input or output, plus the second.
+    rounding_error: tuple[float, float] = (0.0, 0.0)
 
 
 Arithmetic = Literal["real", "float32", "float64"]
@@ -165,4 +168,5 @@ class Spec:
     def with_arithmetic(self, arithmetic: Arithmetic | None) -> Spec:
         if arithmetic in (None, self.arithmetic):
             return self
-        return replace(self, arithmetic=arithmetic, replay=None)
+        properties = tuple(replace(prop, rounding_error=(0.0, 0.0)) for prop in self.properties)
+        return replace(self, properties=properties, arithmetic=arithmetic, replay=None)

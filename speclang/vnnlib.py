@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from propc.speclang.parsing import grammar, parse, span_of
 from propc.speclang.spec import Spec
 from propc.speclang.vnnlib_cases import OutputSemantics, to_properties
 from propc.speclang.vnnlib_declarations import Declarations
-from propc.speclang.vnnlib_floats import meets_assertions
+from propc.speclang.vnnlib_floats import meets_assertions, rounding_error
 from propc.speclang.vnnlib_terms import Part, Terms
 
 _DEPTH_CHANGE = {"OPEN": 1, "CLOSE": -1}
@@ -54,6 +55,8 @@ def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -
         if output_semantics == "safe":
             raise PropcError(f"{source.name} computes in {arithmetic}, which cannot be read with safe semantics")
         replay = partial(meets_assertions, terms, written, np.dtype(arithmetic).type)
+        error = rounding_error(terms, written, np.dtype(arithmetic).type)
+        properties = tuple(replace(prop, rounding_error=error) for prop in properties)
     return Spec(properties, arithmetic, terms.spellings, vnnlib_version=declarations.version, replay=replay)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from propc.compiler import net
-from propc.compiler.capture.weights import Recipe
+from propc.compiler.capture.weights import Cast, Recipe, Rounded
 from propc.speclang.numbers import Array, Ints
 
 
@@ -14,6 +14,7 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[net.Node] = []
         self.recipes: dict[str, Recipe] = {}
+        self.inexact: dict[str, int] = {}  # As in `Net`.
         self._starts = [0]
 
     def add(self, node: net.Node, shape: Sequence[int]) -> Ints:
@@ -35,6 +36,8 @@ class Builder:
 
     def weight(self, recipe: Recipe) -> str:
         self.recipes[name := f"weight_{len(self.recipes)}"] = recipe
+        if isinstance(recipe, Rounded):
+            self.inexact[name] = recipe.roundings
         return name
 
     def constant(self, recipe: Recipe, shape: Sequence[int]) -> Ints:
@@ -50,7 +53,11 @@ class Builder:
     def scale(self, numbers: Ints, factors: Recipe, shape: Sequence[int]) -> Ints:
         """`factors` has `shape`, and broadcasts with `numbers`."""
         numbers = np.broadcast_to(numbers, np.broadcast_shapes(numbers.shape, tuple(shape)))
-        weight = self.weight(lambda cast: factors(cast).expand(numbers.shape or (1,)).flatten())
+
+        def spread(cast: Cast) -> torch.Tensor:
+            return factors(cast).expand(numbers.shape or (1,)).flatten()
+
+        weight = self.weight(Rounded(spread, factors.roundings) if isinstance(factors, Rounded) else spread)
         return self.add(net.Scale(numbers.size, self.node(numbers), weight), numbers.shape)
 
     def times(self, numbers: Ints, factor: float) -> Ints:

@@ -14,7 +14,7 @@ import torch
 
 from propc.compiler import net
 from propc.compiler.capture.builder import Builder, fixed
-from propc.compiler.capture.weights import Cast, Recipe
+from propc.compiler.capture.weights import Cast, Recipe, Rounded
 from propc.speclang.numbers import Ints
 
 
@@ -88,7 +88,7 @@ def _div(build: Builder, self: Operand, other: Operand, rounding_mode: str | Non
     divisor = _known(other)
     if rounding_mode:
         raise NotImplementedError("it rounds")
-    return build.scale(numbers_of(build, self), lambda cast: 1 / divisor.recipe(cast), divisor.shape)
+    return build.scale(numbers_of(build, self), Rounded(lambda cast: 1 / divisor.recipe(cast), 2), divisor.shape)
 
 
 @_rule("mm", "bmm", "mv", "dot")
@@ -164,11 +164,13 @@ def _batch_norm(build: Builder, input: Computed, weight: Known | None, bias: Kno
         return (inverse if weight is None else inverse * _known(weight).recipe(cast)).reshape(shape)
 
     def shift(cast: Any) -> torch.Tensor:
-        moved = -mean.recipe(cast).reshape(shape) * factor(cast)
-        moved = moved if bias is None else moved + _known(bias).recipe(cast).reshape(shape)
-        return moved.expand(input.numbers.shape)
+        return (-mean.recipe(cast).reshape(shape) * factor(cast)).expand(input.numbers.shape)
 
-    return build.sum(build.scale(input.numbers, factor, shape), build.constant(shift, input.numbers.shape))
+    # The shift and the bias stay apart, since the rounding of each counts even where they cancel.
+    terms = [build.scale(input.numbers, Rounded(factor, 6), shape), build.constant(Rounded(shift, 7), input.numbers.shape)]
+    if bias is not None:
+        terms.append(build.constant(lambda cast: _known(bias).recipe(cast).reshape(shape).expand(input.numbers.shape), input.numbers.shape))
+    return build.sum(*terms)
 
 
 @_rule("relu")
@@ -178,9 +180,8 @@ def _relu(build: Builder, self: Computed) -> Ints:
 
 @_rule("leaky_relu")
 def _leaky_relu(build: Builder, self: Computed, negative_slope: float = 0.01) -> Ints:
-    return build.sum(
-        build.times(self.numbers, negative_slope), build.times(build.relu(self.numbers), 1 - negative_slope)
-    )
+    rest = Rounded(fixed(np.array([1 - negative_slope])), 2)
+    return build.sum(build.times(self.numbers, negative_slope), build.scale(build.relu(self.numbers), rest, ()))
 
 
 @_rule("abs")
@@ -234,7 +235,8 @@ _rule("minimum", "amin", "min")(_extremum(-1))
 
 
 def _summed(build: Builder, stacked: Ints, factor: float) -> Ints:
-    return build.dense(np.moveaxis(stacked, 0, -1), fixed(np.full((len(stacked), 1), factor)), 1)
+    weights = fixed(np.full((len(stacked), 1), factor))
+    return build.dense(np.moveaxis(stacked, 0, -1), weights if factor == 1 else Rounded(weights, 2), 1)
 
 
 @_rule("sum")
@@ -275,7 +277,7 @@ def _avg_pool(build: Builder, self: Computed, count_include_pad: bool = True, **
         windows = np.where(windows < 0, build.number(0), windows)
     if count_include_pad:
         return _summed(build, windows, 1 / len(windows))
-    return build.scale(_summed(build, windows, 1)[..., 0], fixed(1 / counts), counts.shape)
+    return build.scale(_summed(build, windows, 1)[..., 0], Rounded(fixed(1 / counts), 2), counts.shape)
 
 
 @_rule("_adaptive_avg_pool2d")

@@ -128,6 +128,8 @@ class Tracer(TorchDispatchMode):
         first, *others = tree_leaves(result := func(*args, **kwargs))
         if first.dtype not in (torch.float32, torch.float64, *(t.dtype for t in tensors if t.is_floating_point())):
             raise NotImplementedError(f"its result has the type {first.dtype}")
+        if first.dtype == torch.float32 and any(tensor.dtype == torch.float64 for tensor in tensors):
+            numbers, self.narrows = self.build.scale(numbers, fixed(np.ones(1)), ()), True  # That counts its rounding.
         self._write(first, numbers)
         for other in others:
             self._write(other, np.full(other.numel(), _UNUSABLE))

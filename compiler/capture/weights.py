@@ -30,6 +30,17 @@ class Cast:
 Recipe = Callable[[Cast], Tensor]
 
 
+@dataclass(frozen=True, slots=True)
+class Rounded:
+    """A recipe for a weight that the module does not hold, and that takes `roundings` to work out."""
+
+    recipe: Recipe
+    roundings: int
+
+    def __call__(self, cast: Cast) -> Tensor:
+        return self.recipe(cast)
+
+
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 

@@ -1,12 +1,17 @@
 """What a search has found."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from propc.compiler.compiled import CompiledProperty
-from propc.runtime.search.tree import SplitTree
+from propc.runtime.checker.audit import Audit
+from propc.runtime.checker.certificate import Proof
+from propc.runtime.checker.slopes import SlopeAudit
+from propc.runtime.checker.subject import Subject
 from propc.runtime.search.witness import Witness
+from propc.speclang.numbers import Ints
+from propc.speclang.spec import Arithmetic
 
 Outcome = Literal["certified", "violated", "unknown", "timeout"]
 WORST_FIRST: tuple[Outcome, ...] = ("violated", "timeout", "unknown", "certified")
@@ -26,6 +31,19 @@ class Verdict:
     seen_margin: float | None = None
     witness: Witness | None = None
     reason: str = ""
+    arithmetic: Arithmetic | None = None  # What the proof covers.
+    allowances: tuple[str, ...] = ()  # The functions whose accuracy it assumes.
+
+
+class Evidence:
+    """An audit's steps, as they grow. Hashing waits until a certificate is wanted."""
+
+    def __init__(self, subject: Subject, audit: Audit, roots: Ints) -> None:
+        self.subject, self._log = subject, audit.log
+        self._rest = audit.arithmetic, isinstance(audit, SlopeAudit), roots
+
+    def proof(self) -> Proof:
+        return Proof(self.subject.claim.digest, self.subject.model_digests, *self._rest, list(self._log))
 
 
 @dataclass(slots=True)
@@ -38,4 +56,4 @@ class Progress:
     is_empty: bool = False
     boxes: int = 0
     share_done: float = 0.0
-    tree: SplitTree | None = None  # That of the margin rule.
+    evidence: list[Evidence] = field(default_factory=list)

@@ -1,115 +1,118 @@
-"""Works on one property, by attack and input splitting in turn."""
+"""Works on one plain property, by attack and proof in turn."""
 
 from __future__ import annotations
 
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from propc.compiler.differences import Differences
+from propc.compiler.net import NoRule
 from propc.runtime.search.attack import Attack
 from propc.runtime.search.outcomes import Progress, Verdict
 from propc.runtime.search.problem import Problem
+from propc.runtime.search.prover import Prover
+from propc.runtime.search.task import Task
 from propc.runtime.search.witness import Witnesses
 from propc.speclang.formula import TRUE
-from propc.speclang.numbers import Bools
-from propc.speclang.spec import Arithmetic
+from propc.speclang.numbers import Bools, Floats
 
-if TYPE_CHECKING:
-    from propc.runtime.search.splitting import Splitting
-
-_ATTACK_SHARE = 0.2  # Of the time spent on splitting.
-_BOXES_AFTER_A_TIE = 20_000  # How long to go on looking for a witness once a proof is out of reach.
+_ATTACK_SHARE = 0.2  # Of the time spent on proving.
+_LAST_ROUNDS, _ROUNDS_WITHOUT_BOUNDS = 4, 60  # Of the attack, before the answer is unknown.
 
 _TIE = "its margin comes within rounding of zero, or below, but no input of the model's type was found to break it"
 _NO_ATTACK = "it cannot be proved, and the attack is off"
 _NOT_FINITE = "it holds over the reals, but the model overflows on this region"
-_REAL_ONLY = "it holds over the reals, but the spec asks for {}, whose rounding the proof does not cover"
+_REAL_ONLY = "it holds over the reals, but the worst-case rounding of {} could break it"
+_QUERY_ROUNDS = "the query's assertions round where they bound its inputs, and no proof covers that"
 _MEMORY = "the search reached its memory limit"
 
 
 class Search:
-    def __init__(self, problem: Problem, progress: Progress, attack: bool, arithmetic: Arithmetic | None) -> None:
-        self._problem, self._progress, self._arithmetic = problem, progress, arithmetic
+    """`problem` is None for a region that is believed to be empty."""
+
+    def __init__(self, task: Task, problem: Problem | None, progress: Progress, attack: bool) -> None:
+        self._task, self._problem, self._progress = task, problem, progress
         self.goals: Bools = np.ones(len(progress.verdicts), np.bool_)  # Those without a verdict.
-        self.witnesses = Witnesses(problem)
-        self._attack = Attack(problem, self.witnesses) if attack else None
-        self._margins: Splitting | None = None
-        self._slopes: Splitting | None = None
-        self._slope_goals = np.zeros_like(self.goals)
-        self._attack_credit = self._slope_credit = 0.0
-        self._boxes_left = np.full(len(self.goals), _BOXES_AFTER_A_TIE)
+        self._witnesses = Witnesses(problem) if problem else None
+        self._attack = Attack(problem, self._witnesses) if attack and problem and self._witnesses else None
+        self._roots, self._attack_credit = task.roots_of(progress.member), 0.0
+        self._prover: Prover | None = None
+        self._proving = self.goals.copy()
+        self._for_reals = np.zeros_like(self.goals)  # Those that only a proof over the reals can still explain.
+        self._reasons: dict[int, str] = {}  # For those that only the attack can still decide.
+        self._rounds_left, self._earlier_boxes = _LAST_ROUNDS, 0
+
+    @property
+    def has_witness(self) -> bool:
+        return bool(self._witnesses and self._witnesses.found)
 
     def step(self) -> None:
-        started = perf_counter()
-        if self._attack and self._attack_credit >= 0:
-            self._attack.run(self.goals, self._margins.frontier() if self._margins else None)
+        started, is_proving = perf_counter(), (self._proving & self.goals).any()
+        if not is_proving and (self._for_reals & self.goals).any():
+            self._proving, self._for_reals, self._earlier_boxes = self._for_reals, self._for_reals & False, self._progress.boxes
+            self._prover = Prover(self._task, self._roots, "real", self._problem)
+        elif self._attack and (self._attack_credit >= 0 if is_proving else self._rounds_left):
+            self._attack.run(self.goals, self._prover.frontier() if self._prover else None)
             self._attack_credit -= perf_counter() - started
-        elif self._margins is None:
-            self._start_splitting()
+            self._rounds_left -= not is_proving
+        elif not is_proving:
+            for goal in np.flatnonzero(self.goals).tolist():
+                self._settle(goal, Verdict("unknown", reason=self._reasons[goal]))
+        elif self._prover is None:
+            self._start()
         else:
-            if self._slopes and self._slope_credit >= 0 and (self._slope_goals & self.goals).any():
-                self._split_for_slopes(self._slopes)
-                self._slope_credit -= perf_counter() - started
-            else:
-                self._split_for_margins(self._margins)
-                self._slope_credit += perf_counter() - started
+            self._prove(self._prover)
             self._attack_credit += _ATTACK_SHARE * (perf_counter() - started)
-        for goal, witness in self.witnesses.found.items():
+        for goal, witness in self._witnesses.found.items() if self._witnesses else ():
             if self._progress.verdicts[goal].witness is None:
                 self._settle(goal, Verdict("violated", seen_margin=witness.margin, witness=witness))
         if not self.goals.any():
             self._progress.share_done = 1.0
 
-    def _start_splitting(self) -> None:
-        # Imported late: the first attack often settles the matter before numba is needed.
-        from propc.runtime.bounds.box_bounds import load_kernel
-        from propc.runtime.search.margin_rule import MarginRule
-        from propc.runtime.search.slope_rule import SlopeRule
-        from propc.runtime.search.splitting import Splitting
+    def _start(self) -> None:
+        subject = self._task.subject
+        try:
+            if np.inf in subject.claim.property.rounding_error:
+                self._give_up(self.goals, _QUERY_ROUNDS)
+            elif len(self._roots):
+                self._prover = Prover(self._task, self._roots, subject.arithmetic, self._problem)
+            else:
+                for goal in range(len(self.goals)):
+                    self._settle(goal, Verdict("certified"))
+        except NoRule as error:
+            self._give_up(self.goals, error.reason)
+            self._rounds_left = _ROUNDS_WITHOUT_BOUNDS
 
-        load_kernel()
-        self._margins = Splitting(MarginRule(self._problem))
-        self._progress.tree = self._margins.tree
-        if differences := Differences.of(self._problem.case, self._problem.system):
-            rule = SlopeRule(self._problem, differences)
-            self._slopes, self._slope_goals = Splitting(rule), rule.goals.copy()
+    def _prove(self, prover: Prover) -> None:
+        probes = prover.step(goals := self._proving & self.goals)
+        if probes and self._attack and self._problem and self._witnesses:
+            self._witnesses.offer(*probes, self._problem.margins(probes.points), self.goals)
+        self._progress.boxes, self._progress.share_done = self._earlier_boxes + prover.boxes, prover.share_done
+        if (proved := goals & ((margins := prover.margins(goals)) >= 0)).any():
+            self._accept(prover, proved, margins)
+        if (hopeless := goals & ~proved & prover.hopeless()).any():
+            self._give_up(hopeless, _MEMORY if prover.is_full else _TIE if self._attack else _NO_ATTACK)
+            self._for_reals |= hopeless & (prover.arithmetic != "real") & (not prover.is_full)
 
-    def _split_for_slopes(self, splitting: Splitting) -> None:
-        before = splitting.boxes_bounded
-        splitting.step(self._slope_goals & self.goals)
-        self._progress.boxes += splitting.boxes_bounded - before
-        self._settle_proved(splitting)
-        # The slope rule only suffices, so where it fails the margin rule goes on alone.
-        self._slope_goals &= ~(splitting.unprovable | splitting.is_exhausted | splitting.is_full)
-
-    def _split_for_margins(self, splitting: Splitting) -> None:
-        before = splitting.boxes_bounded
-        probes = splitting.step(self.goals)
-        if probes and self._attack:
-            self.witnesses.offer(*probes, self.goals)
-        self._boxes_left -= splitting.unprovable * (splitting.boxes_bounded - before)
-        self._progress.boxes += splitting.boxes_bounded - before
-        self._progress.share_done = splitting.share_closed
-        self._settle_proved(splitting)
-        hopeless = (self._boxes_left <= 0) | splitting.is_exhausted | splitting.is_full
-        reason = _MEMORY if splitting.is_full else _TIE if self._attack else _NO_ATTACK
-        for goal in np.flatnonzero(self.goals & hopeless).tolist():
-            self._settle(goal, Verdict("unknown", reason=reason))
-
-    def _settle_proved(self, splitting: Splitting) -> None:
-        proved = np.flatnonzero(self.goals & (splitting.open_boxes == 0)).tolist()
-        seen = self.witnesses.replay_likeliest() if proved and self._attack else None
-        for goal in proved:
+    def _accept(self, prover: Prover, proved: Bools, margins: Floats) -> None:
+        witnesses, asked = self._witnesses, self._task.subject.arithmetic
+        seen = witnesses.replay_likeliest() if self._attack and witnesses else None
+        if witnesses and witnesses.saw_non_finite:
+            self._give_up(proved, _NOT_FINITE)
+        elif prover.arithmetic != asked:
+            self._give_up(proved, _REAL_ONLY.format(asked))
+        else:
+            self._progress.evidence = prover.evidence
             # With a condition, a goal's margin at a point need not be the requirement's.
-            lowest = float(seen[goal]) if seen is not None and self._problem.case.region.condition is TRUE else None
-            if self.witnesses.saw_non_finite:
-                self._settle(goal, Verdict("unknown", reason=_NOT_FINITE))
-            elif self._arithmetic not in (None, "real"):
-                self._settle(goal, Verdict("unknown", reason=_REAL_ONLY.format(self._arithmetic)))
-            elif goal not in self.witnesses.found:
-                self._settle(goal, Verdict("certified", float(splitting.lower_margins[goal]), lowest))
+            is_plain = seen is not None and self._problem and self._problem.case.region.condition is TRUE
+            for goal in np.flatnonzero(proved).tolist():
+                if not (witnesses and goal in witnesses.found):
+                    lowest = float(seen[goal]) if seen is not None and is_plain else None
+                    self._settle(goal, self._task.certified(float(margins[goal]), lowest))
+
+    def _give_up(self, goals: Bools, reason: str) -> None:
+        self._reasons |= dict.fromkeys(np.flatnonzero(goals).tolist(), reason)
+        self._proving = self._proving & ~goals
 
     def _settle(self, goal: int, verdict: Verdict) -> None:
         self._progress.verdicts[goal], self.goals[goal] = verdict, False

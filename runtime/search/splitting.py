@@ -1,12 +1,14 @@
-"""Branch and bound over the inputs, a batch of boxes at a time, depth first."""
+"""Input splitting with the kernel, a batch of boxes at a time, depth first. Its tree guides the checked proof."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from propc.compiler.clauses import to_clauses
 from propc.runtime.bounds.box_bounds import BoxBounds
+from propc.runtime.search.problem import Problem
 from propc.runtime.search.tree import SplitTree
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
@@ -14,6 +16,7 @@ _BATCH_SECONDS = 0.02
 _LARGEST_BATCH = 1024
 _MOST_BYTES = 1 << 30  # For the open boxes and the tree.
 _TREE_BYTES_PER_NODE = 12
+_NEAR_ERROR = 8  # A margin within this many times the rounding allowance is out of a bound's reach.
 
 
 class Boxes(NamedTuple):
@@ -30,30 +33,6 @@ class Boxes(NamedTuple):
         return Boxes._make(column[selection] for column in self)
 
 
-class Assessment(NamedTuple):
-    """What a rule found, with a row for each box."""
-
-    lower_margins: Floats  # By goal.
-    scores: Floats  # By input: the highest is split.
-    probes: Floats  # The point where the rule is likeliest to fail.
-    thresholds: Floats  # No splitting gets the rule past a probe whose margin is this low.
-
-
-class Rule(Protocol):
-    """A way to prove `goals`, each once its lower margin is positive on boxes that cover `lower` to `upper`."""
-
-    lower: Floats
-    upper: Floats
-    goals: Bools
-    kernel: BoxBounds
-
-    def assess(self, boxes: Boxes) -> Assessment:
-        """May update the boxes' `states` and `bounds`, which their parts inherit."""
-
-    def margins(self, points: Floats) -> Floats:
-        """Goals by points: the best that the rule could show at each point."""
-
-
 class Probes(NamedTuple):
     """A point in each box that a step left open."""
 
@@ -63,18 +42,18 @@ class Probes(NamedTuple):
 
 
 class Splitting:
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        count, goals = len(rule.lower), len(rule.goals)
-        states, bounds = rule.kernel.nothing_known(count)
-        pending, numbers = np.tile(rule.goals, (count, 1)), np.arange(count)
-        roots = Boxes(rule.lower, rule.upper, states, bounds, pending, numbers, numbers, np.full(count, 1 / count))
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._clauses = problem, to_clauses(problem.circuit.gates)
+        self._kernel = BoxBounds(problem.layers, self._clauses.rows)
+        count, goals = len(problem.lower), len(problem.case.goals)
+        states, bounds = self._kernel.nothing_known(count)
+        pending, numbers = np.ones((count, goals), np.bool_), np.arange(count)
+        roots = Boxes(problem.lower, problem.upper, states, bounds, pending, numbers, numbers, np.full(count, 1 / count))
         self._stack = [roots]
         self._box_bytes = sum(column.nbytes for column in roots) // count
-        self.tree = SplitTree(rule.lower, rule.upper)
+        self.tree = SplitTree(problem.lower, problem.upper)
         self.open_boxes = np.full(goals, count)  # By goal. A goal with none left is proved.
-        self.lower_margins = np.full(goals, np.inf)  # By goal, over the boxes where it is proved.
-        self.unprovable = np.zeros(goals, np.bool_)  # A point was seen at which the rule cannot succeed.
+        self.unprovable = np.zeros(goals, np.bool_)  # A point was seen at which a bound cannot succeed.
         self.boxes_bounded = 0
         self.share_closed = 0.0
 
@@ -95,11 +74,11 @@ class Splitting:
         """Bound one batch for `goals`, and split the boxes that stay open. A goal left out is given up."""
         boxes = self._pop()
         pending = boxes.goals & goals
-        lower_margins, scores, probes, thresholds = self._rule.assess(boxes._replace(goals=pending))
+        wanted = np.ascontiguousarray(self._clauses.under(pending) & ~(boxes.bounds > 0))
+        batch = self._kernel(boxes.lower, boxes.upper, wanted, boxes.states, boxes.bounds)
         self.boxes_bounded += len(pending)
 
-        proved = pending & (lower_margins > 0)
-        self.lower_margins = np.minimum(self.lower_margins, np.where(proved, lower_margins, np.inf).min(axis=0))
+        proved = pending & (self._clauses.gates.evaluate(boxes.bounds.T).T > 0)
         self.open_boxes -= proved.sum(axis=0)
         pending &= ~proved
         is_open = pending.any(axis=1)
@@ -108,15 +87,15 @@ class Splitting:
             return None
 
         chosen = np.flatnonzero(is_open)
-        margins = self._rule.margins(probes[chosen])
+        margins = self._problem.margins(batch.corners[chosen])
         pending_margins = np.where(pending[chosen].T, margins, np.inf)
-        self.unprovable |= (pending_margins <= thresholds[chosen]).any(axis=1)
+        self.unprovable |= (pending_margins <= _NEAR_ERROR * batch.errors[chosen]).any(axis=1)
         order = chosen[np.argsort(-pending_margins.min(axis=0))]  # The worst ends on top of the stack.
-        self._split(boxes._replace(goals=pending).take(order), scores[order])
-        return Probes(probes[chosen], boxes.roots[chosen], margins)
+        self._split(boxes._replace(goals=pending).take(order), batch.scores[order])
+        return Probes(batch.corners[chosen], boxes.roots[chosen], margins)
 
     def _pop(self) -> Boxes:
-        cores, cost = self._rule.kernel.cores, self._rule.kernel.seconds_per_box
+        cores, cost = self._kernel.cores, self._kernel.seconds_per_box
         room = int(np.clip(_BATCH_SECONDS * cores / cost, cores, _LARGEST_BATCH)) if cost else 1
         parts = []
         while self._stack and room:

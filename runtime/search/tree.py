@@ -1,10 +1,23 @@
-"""The record of every split, from which a proof's boxes can be rebuilt."""
+"""The record of every split, which then guides the checked proof."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from propc.speclang.numbers import Floats, Ints
+
+
+class Guide(NamedTuple):
+    """By node: its first child or -1, its split, and the number of leaves below it."""
+
+    roots: Floats
+    children: Ints
+    axes: Ints
+    cuts: Floats
+    leaves: Ints
+
+    def root_of(self, box: Floats) -> int:
+        return int(np.abs(self.roots - box).sum(axis=(1, 2)).argmin())
 
 
 class SplitTree:
@@ -23,15 +36,11 @@ class SplitTree:
         self.size += 2 * len(nodes)
         return np.arange(self.size - 2 * len(nodes), self.size)
 
-    def leaves(self) -> Iterator[tuple[Floats, Floats]]:
-        """Boxes that together cover the region."""
-        boxes = dict(enumerate(zip(self._lower, self._upper, strict=True)))
-        child = len(boxes)
-        for batch in self._batches:
-            for node, axis, cut in zip(*batch, strict=True):
-                lower, upper = boxes.pop(node)
-                is_cut = np.arange(len(lower)) == axis
-                boxes[child] = lower, np.where(is_cut, cut, upper)
-                boxes[child + 1] = np.where(is_cut, cut, lower), upper
-                child += 2
-        return iter(boxes.values())
+    def guide(self) -> Guide:
+        children, axes = np.full((2, self.size), -1)
+        cuts, leaves, end = np.zeros(self.size), np.ones(self.size, np.int64), self.size
+        for nodes, own_axes, own_cuts in reversed(self._batches):
+            axes[nodes], cuts[nodes] = own_axes, own_cuts
+            children[nodes] = firsts = np.arange(end - 2 * len(nodes), end, 2)
+            leaves[nodes], end = leaves[firsts] + leaves[firsts + 1], firsts[0]
+        return Guide(np.stack([self._lower, self._upper], axis=1), children, axes, cuts, leaves)

@@ -1,0 +1,57 @@
+"""What must be shown of a property: on each root box, each goal."""
+
+import hashlib
+from functools import cached_property
+
+import numpy as np
+
+from propc.runtime.checker.logic import Logic, both_ways
+from propc.runtime.checker.regions import Regions, equal_inputs
+from propc.speclang.formula import And, Bounds, Formula, Or, conjuncts
+from propc.speclang.spec import Property
+
+
+class Claim:
+    """One variant of a property, with every member that has it. A root is one box of one member.
+
+    Goal k says that `statements[k]` holds, or that the point breaks a part of the assumption that no box expresses.
+    """
+
+    def __init__(self, prop: Property, variant: int) -> None:
+        self.property, self.variant, self.signature = prop, variant, prop.signature
+        self.members = np.flatnonzero(prop.family.variant_of == variant) if prop.family else np.zeros(1, np.int64)
+        assumed = conjuncts(both_ways(And((prop.ranges, prop.variants[variant].assumption)))[0])
+        if np.inf in prop.rounding_error:  # Not even the region is known then.
+            assumed = ()
+        self.shared = equal_inputs(assumed, prop.signature)
+        self.regions = Regions(prop.signature, self.shared, prop.family.table if prop.family else None, self.members)
+        self.boxes, self.conditions = self.regions.around(assumed)
+
+        required = conjuncts(both_ways(prop.variants[variant].requirement)[0])
+        self.statements: list[Formula] = [
+            part for term in required for part in (term.atoms() if isinstance(term, Bounds) else [term])
+        ] or [And(())]
+        outside = both_ways(And(tuple(self.conditions)))[1]
+        self.logic = Logic([Or((outside, statement)) for statement in self.statements], self.regions.rewritten)
+
+        ends = np.array([box.ends for box in self.boxes]).reshape(-1, 2, len(self.shared), len(self.members))
+        ends[:, :, self.shared != np.arange(len(self.shared))] = 0  # Nothing reads these.
+        places, self.root_boxes = np.nonzero(~(ends[:, 0] > ends[:, 1]).any(axis=1).T)
+        self.root_members, self.root_ends = self.members[places], ends[self.root_boxes, :, :, places]
+        estimates = [self.regions.estimate(margin.split_data()[1]) for margin, _ in self.logic.rows]
+        # Rows by roots: each row's constant, rounded down.
+        self.offsets = np.array([value - error for value, error in estimates]).reshape(-1, len(self.members))[:, places]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of what is claimed, which the spec's layout, comments and names do not change."""
+        logic = self.logic
+        rows = [
+            ([(variable, str(weight)) for variable, weight in margin.terms], str(margin.constant), strict)
+            for margin, strict in logic.rows
+        ]
+        groups = logic.clauses, *logic.choices, sorted(logic.goals, key=list)
+        digest = hashlib.sha256(repr((rows, [[items.tolist() for items in group] for group in groups])).encode())
+        for array in (self.shared, self.root_members, self.root_ends, self.offsets):
+            digest.update(np.asarray(array + 0.0, "<f8").tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,204 @@
+"""A network as steps that are linear or not, node for node: no two are folded into one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, Literal, assert_never
+
+import numpy as np
+
+from propc.compiler import net
+from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.numbers import Array, Floats, Ints
+
+# None is the identity, a vector is a diagonal, and the rest are dense or sparse, outputs by inputs.
+Matrix = Any
+Kind = Literal["input", "same", "relu", "product"] | net.FunctionName
+
+_LARGEST_DENSE = 1 << 14  # Entries of a matrix that is mostly zeros.
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """The sum of `bias` and each matrix times its source. A runtime rounds `roundings` times more on the way."""
+
+    size: int
+    sources: tuple[int, ...]
+    matrices: tuple[Matrix, ...]
+    bias: Array | None = None
+    roundings: int = 0
+
+    @cached_property
+    def magnitudes(self) -> tuple[Matrix, ...]:
+        return tuple(None if matrix is None else abs(matrix) for matrix in self.matrices)
+
+
+@dataclass(frozen=True, eq=False)
+class Nonlinear:
+    """Works element by element. What it reads from each source is a run of variables, numbered from `first`."""
+
+    size: int
+    sources: tuple[int, ...]
+    kind: Kind
+    first: int
+    exponent: int = 0
+
+    @property
+    def operands(self) -> list[slice]:
+        starts = (self.first + k * self.size for k in range(len(self.sources) or 1))
+        return [slice(start, start + self.size) for start in starts]
+
+
+@dataclass
+class Network:
+    """The first step is the input, whose elements are the first variables."""
+
+    steps: list[Linear | Nonlinear] = field(default_factory=list)
+    variables: int = 0
+    is_exact: bool = True  # Whether the weights are the model's own, and all steps rational.
+
+    def linear(self, step: Linear) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def nonlinear(self, kind: Kind, size: int, *sources: int, exponent: int = 0) -> int:
+        self.steps.append(step := Nonlinear(size, sources, kind, self.variables, exponent))
+        self.variables = step.operands[-1].stop
+        return len(self.steps) - 1
+
+    def with_rows(self, rows: Sequence[Affine], exactly: bool = False) -> Network:
+        """Followed by the terms of `rows` on inputs and outputs, whose values are the last variables."""
+        sources, result = (0, len(self.steps) - 1), Network(list(self.steps), self.variables, self.is_exact)
+        matrices = []
+        for side, source in enumerate(sources):
+            terms = [(r, v % FIRST_OUTPUT, w) for r, row in enumerate(rows) for v, w in row.terms if v // FIRST_OUTPUT == side]
+            places, shape = np.array([t[:2] for t in terms], np.int64).reshape(-1, 2).T, (len(rows), self.steps[source].size)
+            weights = np.array([weight for _, _, weight in terms], object if exactly else np.float64)
+            matrices.append(_matrix(weights, places[0], places[1], shape))
+        if exactly:
+            result.steps = [_in_fractions(step) if isinstance(step, Linear) else step for step in self.steps]
+        result.nonlinear("same", len(rows), result.linear(Linear(len(rows), sources, tuple(matrices))))
+        return result
+
+
+def lowered(model: net.Net) -> Network:
+    """It ends in a step whose variables are the model's outputs."""
+    network, places = Network(is_exact=not model.inexact), list[int]()
+    for node in model.nodes:
+        places.append(_lower(network, model, node, tuple(places[source] for source in net.sources(node))))
+    network.nonlinear("same", model.nodes[-1].size, places[-1])
+    return network
+
+
+def _lower(network: Network, model: net.Net, node: net.Node, sources: tuple[int, ...]) -> int:
+    size, weights = node.size, [model.weights[name] for name in net.weight_names(node)]
+    inexact = sum(model.inexact.get(name, 0) for name in net.weight_names(node))
+    match node:
+        case net.Input():  # The one rounding is the cast.
+            return network.linear(Linear(size, (network.nonlinear("input", size),), (None,), roundings=1))
+        case net.Constant():  # A module's Python number is rounded before use, here and as a factor.
+            return network.linear(Linear(size, (), (), weights[0].ravel(), 1 + inexact))
+        case net.Scale():
+            return network.linear(Linear(size, sources, (weights[0].ravel(),), roundings=2 + inexact))
+        case net.Sum():
+            return network.linear(Linear(size, sources, (None,) * len(sources), roundings=len(sources) - 1))
+        case net.Index():
+            return _picked(network, sources, node.picks)
+        case net.Dense():
+            matrix = weights[0] if node.transposed else weights[0].T
+            terms, bias = int((matrix != 0).sum(axis=1).max()), np.resize(weights[1], size) if node.bias else None
+            return network.linear(Linear(size, sources, (_repeated(matrix, size),), bias, terms + bool(node.bias) + inexact))
+        case net.Conv():
+            bias = np.repeat(weights[1], size // len(weights[0])) if node.bias else None
+            terms = weights[0][0].size + bool(node.bias)
+            return network.linear(Linear(size, sources, (_convolution(node, weights[0]),), bias, terms + inexact))
+        case net.Relu():
+            return network.nonlinear("relu", size, *sources)
+        case net.Product():
+            return network.nonlinear("product", size, *sources)
+        case net.Function():
+            network.is_exact = False
+            return network.nonlinear(node.name, size, *sources, exponent=node.exponent)
+        case net.Max():  # By halves, as a + relu(b - a).
+            (place,) = sources
+            while (rows := network.steps[place].size // size) > 1:
+                picks = np.arange((rows + 1) // 2 * size)
+                a, b = _picked(network, (place,), picks), _picked(network, (place,), picks + rows // 2 * size)
+                excess = network.linear(Linear(len(picks), (b, a), (None, -np.ones(len(picks)))))
+                place = network.linear(Linear(len(picks), (a, network.nonlinear("relu", len(picks), excess)), (None, None)))
+            return place
+        case _:
+            assert_never(node)
+
+
+def _matrix(values: Array, rows: Ints, columns: Ints, shape: tuple[int, int]) -> Matrix:
+    """No place may come twice."""
+    if values.dtype == object or math.prod(shape) <= _LARGEST_DENSE:
+        matrix = np.zeros(shape, values.dtype)
+        matrix[rows, columns] = values
+        return matrix
+    from scipy.sparse import csr_array
+
+    return csr_array((values, (rows.astype(np.int32), columns.astype(np.int32))), shape)
+
+
+def _picked(network: Network, sources: tuple[int, ...], picks: Ints) -> int:
+    matrices, start = [], 0
+    for size in (network.steps[source].size for source in sources):
+        rows = np.flatnonzero((start <= picks) & (picks < start + size))
+        matrices.append(_matrix(np.ones(len(rows)), rows, picks[rows] - start, (len(picks), size)))
+        start += size
+    return network.linear(Linear(len(picks), sources, tuple(matrices)))
+
+
+def _repeated(matrix: Floats, size: int) -> Matrix:
+    """`matrix` along the diagonal, as often as gives `size` rows."""
+    (height, width), count = matrix.shape, size // len(matrix)
+    if count == 1 and (matrix.size <= 16 * _LARGEST_DENSE or 16 * np.count_nonzero(matrix) > matrix.size):
+        return np.ascontiguousarray(matrix)
+    rows, columns = np.nonzero(matrix)
+    blocks = np.arange(count)[:, None]
+    places = (blocks * height + rows).ravel(), (blocks * width + columns).ravel()
+    return _matrix(np.tile(matrix[rows, columns], count), *places, (size, count * width))
+
+
+def _convolution(node: net.Conv, weight: Floats) -> Matrix:
+    from scipy.sparse import csr_array
+
+    (_, height, width), channels = node.input_shape, len(weight)
+    row, column, depth, down, across = np.ix_(*map(np.arange, (*node.output_shape[1:], *weight.shape[1:])))
+    y = row * node.stride[0] - node.padding[0] + down * node.dilation[0]
+    x = column * node.stride[1] - node.padding[1] + across * node.dilation[1]
+    tap = (depth * weight.shape[2] + down) * weight.shape[3] + across
+    inside, taps, reads = np.broadcast_arrays(
+        (y >= 0) & (y < height) & (x >= 0) & (x < width), tap, (depth * height + y) * width + x
+    )
+    # Every output channel has the same pattern, moved to its group's input channels.
+    group_starts = np.arange(channels) // (channels // node.groups) * (weight.shape[1] * height * width)
+    columns = group_starts.astype(np.int32)[:, None] + reads[inside].astype(np.int32)
+    starts = np.cumsum(np.append(0, np.tile(inside.sum(axis=(2, 3, 4)).ravel(), channels))).astype(np.int32)
+    values = weight.reshape(channels, -1).take(taps[inside], axis=1)
+    return csr_array((values.ravel(), columns.ravel(), starts), (node.size, math.prod(node.input_shape)))
+
+
+def times(matrix: Matrix, values: Array) -> Array:
+    """`values` has its elements along the first axis."""
+    if matrix is None:
+        return values
+    flat = values.reshape(len(values), math.prod(values.shape[1:]))
+    product: Array = matrix[:, None] * flat if matrix.ndim == 1 else matrix @ flat
+    return product.reshape(len(product), *values.shape[1:])
+
+
+def fractions(array: Array) -> Array:
+    return np.asarray(np.frompyfunc(Fraction, 1, 1)(array), object)
+
+
+def _in_fractions(step: Linear) -> Linear:
+    dense = (matrix.toarray() if hasattr(matrix, "toarray") else matrix for matrix in step.matrices)
+    matrices = tuple(None if matrix is None else fractions(matrix) for matrix in dense)
+    return Linear(step.size, step.sources, matrices, None if step.bias is None else fractions(step.bias), step.roundings)

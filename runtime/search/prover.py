@@ -1,0 +1,130 @@
+"""Proves one member's requirements in one arithmetic, by the methods that suit its model and its region."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from propc.runtime.checker.walk import Effort
+from propc.runtime.search.branching import Branching, Probes
+from propc.runtime.search.outcomes import Evidence
+from propc.runtime.search.problem import Problem
+from propc.runtime.search.slope_search import SlopeSearch
+from propc.runtime.search.task import Task
+from propc.speclang.numbers import Bools, Floats, Ints
+from propc.speclang.spec import Arithmetic
+
+if TYPE_CHECKING:
+    from propc.runtime.search.splitting import Splitting
+
+# Once a proof seems out of reach, this many more boxes or domains may still bring a witness or settle a tie.
+_BOXES_AFTER_A_TIE, _DOMAINS_AFTER_A_TIE = 20_000, 200
+_HANDOVER_SECONDS = 0.5  # How long goals that the kernel has finished wait for the others.
+_ROOT_SECONDS, _ROOT_PASSES = 2.0, 12  # For better bounds on the roots, before neurons are split.
+
+
+class Prover:
+    """Goals are requirements here. `problem` is None for a region that is believed to be empty."""
+
+    def __init__(self, task: Task, roots: Ints, arithmetic: Arithmetic, problem: Problem | None) -> None:
+        self.arithmetic, self._task, self._problem = arithmetic, task, problem
+        self._splits_inputs = task.has_few_inputs(roots)
+        self._branching = Branching(task.audit(roots, arithmetic), task.evaluator, self._splits_inputs, task.device)
+        self.evidence = [Evidence(task.subject, self._branching.audit, roots)]
+        self._kernel: Splitting | None = None
+        self._slopes: SlopeSearch | None = None
+        self._slope_roots = roots if task.subject.has_differences and problem else None
+        self._held = np.ones(task.requirement_count, np.bool_)  # Those not yet released to the branching.
+        self._boxes_left = np.full(len(self._held), _BOXES_AFTER_A_TIE)
+        self._domains_left = np.full(len(self._held), _DOMAINS_AFTER_A_TIE)
+        self._root_seconds = self._slope_credit = self._waited = 0.0
+
+    @property
+    def boxes(self) -> int:
+        others = (self._kernel.boxes_bounded if self._kernel else 0) + (self._slopes.spent if self._slopes else 0)
+        return int(self._branching.spent.sum()) + others
+
+    @property
+    def share_done(self) -> float:
+        return self._kernel.share_closed if self._kernel and self._held.any() else self._branching.share_closed
+
+    @property
+    def is_full(self) -> bool:
+        return self._branching.is_full or bool(self._kernel and self._kernel.is_full)
+
+    def frontier(self) -> tuple[Floats, Floats, Ints] | None:
+        return self._kernel.frontier() if self._kernel else None
+
+    def margins(self, goals: Bools) -> Floats:
+        """By requirement, as the checker has them: zero or more where proved. Only finished `goals` are looked up."""
+        searches = [self._branching, *([self._slopes] if self._slopes else [])]
+        finished = np.any([~search.open_domains.any(axis=0) for search in searches], axis=0)
+        if not (goals & self._task.lowest(finished)).any():
+            return np.full(len(goals), -np.inf)
+        return self._task.lowest(np.max([search.audit.result() for search in searches], axis=0).min(axis=0))
+
+    def hopeless(self) -> Bools:
+        if self._slopes and self._slopes.wanted.any():
+            return np.zeros_like(self._held)
+        return np.asarray((self._domains_left <= 0) | (self._branching.is_exhausted & ~self._held) | self.is_full)
+
+    def step(self, goals: Bools) -> Probes | None:
+        """The probes' roots are the problem's boxes."""
+        started, branching = perf_counter(), self._branching
+        branching.wanted &= self._task.needed_by(goals & (self._domains_left > 0))
+        self._held &= goals
+        if self._slopes and (self._slope_credit >= 0 or branching.is_exhausted) and self._slopes.step(self._task.needed_by(goals)):
+            self._slope_credit -= perf_counter() - started
+            return None
+        probes = None
+        if branching.has_new_roots:
+            probes = self._branch()
+            self._root_seconds += perf_counter() - started
+        elif self._slope_roots is not None:
+            self._slopes = SlopeSearch(self._task.audit(self._slope_roots, self.arithmetic, by_slopes=True))
+            self.evidence.append(Evidence(self._task.subject, self._slopes.audit, self._slope_roots))
+            self._slope_roots = None
+        elif not branching.is_exhausted:
+            probes = self._branch()
+        elif self._held.any() and self._problem and self._splits_inputs and self._task.suits_kernel:
+            probes = self._explore(self._problem)
+        elif self._held.any():
+            passes = min(_ROOT_PASSES, int(_ROOT_SECONDS / self._root_seconds))
+            effort = Effort(passes) if passes > 2 and not self._splits_inputs else None
+            branching.release(self._task.needed_by(self._held), effort=effort)
+            self._held[:] = False
+        self._slope_credit += perf_counter() - started
+        return probes
+
+    def _branch(self) -> Probes | None:
+        branching, before = self._branching, self._branching.spent.sum()
+        probes = branching.step()
+        self._domains_left -= ~self._task.lowest(~branching.unprovable.any(axis=0)) * (branching.spent.sum() - before)
+        if not (probes and (problem := self._problem)):
+            return None
+        outside = np.maximum(problem.lower - probes.points[:, None], probes.points[:, None] - problem.upper).max(axis=2)
+        return Probes(probes.points, outside.argmin(axis=1))
+
+    def _explore(self, problem: Problem) -> Probes | None:
+        """The kernel runs ahead. What it proves or gives up goes to the branching, which alone counts."""
+        if self._kernel is None:
+            # Imported late: many questions are settled before numba is needed.
+            from propc.runtime.bounds.box_bounds import load_kernel
+            from propc.runtime.search.splitting import Splitting
+
+            load_kernel()
+            self._kernel = Splitting(problem)
+        started, kernel, before = perf_counter(), self._kernel, self._kernel.boxes_bounded
+        exploring = self._held & (kernel.open_boxes > 0) & (self._boxes_left > 0)
+        probes = kernel.step(exploring) if exploring.any() and not kernel.is_exhausted else None
+        self._boxes_left -= kernel.unprovable * (kernel.boxes_bounded - before)
+        proved = self._held & (kernel.open_boxes == 0)
+        given_up = self._held & ~proved & ((self._boxes_left <= 0) | kernel.is_exhausted)
+        self._waited += (perf_counter() - started) * (proved | given_up).any()
+        if self._waited > _HANDOVER_SECONDS or ((proved | given_up) == self._held).all():
+            self._branching.release(self._task.needed_by(proved), kernel.tree.guide())
+            self._branching.release(self._task.needed_by(given_up))
+            self._held, self._waited = self._held & ~(proved | given_up), 0.0
+        return Probes(probes.points, probes.roots) if probes else None

@@ -1,0 +1,78 @@
+"""One variant of a property, as the checker claims it and as the search reports on it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from propc.compiler import net
+from propc.compiler.compiled import Case
+from propc.compiler.evaluation import Evaluator
+from propc.compiler.passes import Simplifier
+from propc.runtime.checker.audit import Audit
+from propc.runtime.checker.subject import Subject
+from propc.runtime.clock import Deadline
+from propc.runtime.search.outcomes import Verdict
+from propc.speclang.formula import conjuncts
+from propc.speclang.numbers import Array, Bools, Ints
+from propc.speclang.spec import Arithmetic
+
+_MOST_INPUTS_TO_SPLIT = 16
+_MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 4096
+
+
+class Task:
+    """A requirement counts as proved once every goal of the claim that it stems from is, and every goal that the
+    compiler has simplified away. So a fault in the compiler's passes cannot drop a goal.
+    """
+
+    def __init__(self, subject: Subject, case: Case, deadline: Deadline, device: str) -> None:
+        self.subject, self.device, self._deadline = subject, device, deadline
+        self.requirement_count, simplify, places = len(case.requirements), Simplifier(), dict[object, list[int]]()
+        for place, requirement in enumerate(case.requirements):
+            places.setdefault(simplify(requirement.formula), []).append(place)
+        pairs, goals = list[tuple[int, int]](), range(len(subject.claim.statements))
+        for goal, statement in zip(goals, subject.claim.statements, strict=True):
+            parts = conjuncts(simplify(case.region.with_shared_inputs(statement)))
+            own = [place for part in parts for place in places.get(part, [])]
+            pairs += [(place, goal) for place in own or range(self.requirement_count)]
+        unmatched = set(range(self.requirement_count)) - {place for place, _ in pairs}
+        pairs = sorted([*pairs, *((place, goal) for place in unmatched for goal in goals)])
+        self._requirements, self._goals = np.array(pairs).T
+        self._starts = np.searchsorted(self._requirements, np.arange(self.requirement_count))
+
+    def needed_by(self, requirements: Bools) -> Bools:
+        needed = np.zeros(len(self.subject.claim.statements), np.bool_)
+        needed[self._goals[requirements[self._requirements]]] = True
+        return needed
+
+    def lowest(self, by_goal: Array) -> Array:
+        """By requirement: the least value of the goals that it needs."""
+        return np.minimum.reduceat(by_goal[..., self._goals], self._starts, axis=-1)
+
+    def roots_of(self, member: int) -> Ints:
+        return np.arange(*np.searchsorted(self.subject.claim.root_members, [member, member + 1]))
+
+    def audit(self, roots: Ints, arithmetic: Arithmetic, by_slopes: bool = False) -> Audit:
+        audit = self.subject.audit(roots, arithmetic, by_slopes)
+        audit.deadline = self._deadline
+        return audit
+
+    def certified(self, margin: float, seen: float | None = None) -> Verdict:
+        subject = self.subject
+        return Verdict("certified", margin, seen, arithmetic=subject.arithmetic, allowances=subject.allowances)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.subject.system.net, np.float64)
+
+    def has_few_inputs(self, roots: Ints) -> bool:
+        lower, upper = self.subject.claim.root_ends[roots].swapaxes(0, 1)
+        is_free = upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200
+        return bool(is_free.sum(axis=1).max() <= _MOST_INPUTS_TO_SPLIT)
+
+    @cached_property
+    def suits_kernel(self) -> bool:
+        nodes = self.subject.system.nodes
+        neurons = sum(nodes[node.source].size for node in nodes if isinstance(node, net.Relu | net.Max))
+        is_small = nodes[0].size <= _MOST_KERNEL_INPUTS and neurons <= _MOST_KERNEL_NEURONS
+        return is_small and not any(isinstance(node, net.Function | net.Product) for node in nodes)
