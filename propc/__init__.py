@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from propc.acasxu import acasxu_property, download_acasxu, load_acasxu
-    from propc.api import Specification, certify, load
+    from propc.api import Specification, certify, check, load
     from propc.loaders import load_vnnlib_problem, load_vnnlib_property
     from propc.properties import PropertySpec
     from propc.report import Report
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "And", "Box", "Ge", "Gt", "Le", "Lt", "Or", "Outputs", "PropcError", "PropertyModelWrapper", "PropertySpec",
-    "Report", "Specification", "acasxu_property", "certify", "download_acasxu", "load", "load_acasxu",
-    "load_vnnlib_problem", "load_vnnlib_property",
+    "Report", "Specification", "acasxu_property", "certify", "check", "download_acasxu", "load",
+    "load_acasxu", "load_vnnlib_problem", "load_vnnlib_property",
 ]  # fmt: skip
 
 # A name is imported on first use, from the first of these that has it, so that the light ones never load torch.

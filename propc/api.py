@@ -1,4 +1,4 @@
-"""Loading, exporting and certifying specs."""
+"""Loading, exporting, certifying and checking specs."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from propc.speclang.vnnlib import parse_vnnlib
 from propc.speclang.vnnlib_cases import OutputSemantics
 
 if TYPE_CHECKING:
+    from propc.checking import CheckReport
     from propc.compiler.system import ModelSources
     from propc.compiler.torch_head import MarginHead
     from propc.report import Report
@@ -37,11 +38,11 @@ class Specification(Compilable):
     """A compiled spec, as `propc.load` returns it."""
 
     def __init__(self, compiled: CompiledSpec, path: StrPath, source: Spec | None) -> None:
-        self.compiled, self._path, self.source = compiled, path, source
+        self.compiled, self.path, self.source = compiled, path, source
         self.arithmetic = compiled.arithmetic
 
     def __repr__(self) -> str:
-        return f"<propc spec {self._path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"
+        return f"<propc spec {self.path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"
 
     def compiled_for(self, model: ModelSources, input_shape: Sequence[int] | None = None) -> CompiledSpec:
         return self.compiled
@@ -92,8 +93,7 @@ class Specification(Compilable):
         files = render(self.compiled, path, model, vnnlib_version)
         if check_torch and format_suffix(path) != ".vnnlib":
             self.head()
-        models = model.values() if isinstance(model, Mapping) else [model]
-        write_atomically(files, [self._path, *(name for name in models if isinstance(name, str | os.PathLike))])
+        write_atomically(files, [self.path, *_files(model)])
         return list(map(str, files))
 
     def lint(self, model: ModelSources | None = None) -> list[Finding]:
@@ -160,15 +160,31 @@ def certify(
     attack: bool = True,
     progress: bool = False,
     input_shape: Sequence[int] | None = None,
+    device: str = "cpu",
 ) -> Report:
     """Prove each requirement or find a counterexample. `model` is ONNX or a torch module, or those by name."""
     from propc.runtime.search.decide import Options
 
+    options = Options(attack, device=str(device))
     if not isinstance(spec, Compilable):
-        return run_search(partial(load, spec), model, Deadline(timeout), Options(attack), progress, input_shape)
+        return run_search(partial(load, spec), model, Deadline(timeout), options, progress, input_shape)
     deadline, compiled = Deadline(timeout), spec.compiled_for(model, input_shape)
     opened = spec if isinstance(spec, Specification) else Specification(compiled, "", None)
-    return run_search(lambda: opened, model, deadline, Options(attack), progress, input_shape or spec.input_shape)
+    return run_search(lambda: opened, model, deadline, options, progress, input_shape or spec.input_shape)
+
+
+def check(
+    certificate: StrPath, spec: Compilable | StrPath, model: ModelSources, *, input_shape: Sequence[int] | None = None
+) -> CheckReport:
+    """Redo the proofs in a certificate, from the spec and the model alone."""
+    from propc.checking import check_proofs
+    from propc.compiler.system import Models
+    from propc.runtime.checker.certificate import parse_certificate
+
+    proofs = parse_certificate(read_bytes(certificate), str(certificate))
+    spec = spec if isinstance(spec, Compilable) else load(spec)
+    compiled = spec.compiled_for(model, input_shape)
+    return check_proofs(proofs, compiled, Models(compiled, model, input_shape or spec.input_shape))
 
 
 def run_search(
@@ -195,4 +211,13 @@ def run_search(
 
     with search_bar(entries, show_progress) as tick:
         deadline.run(job, tick)
-    return Report.of(entries, deadline.elapsed, opened[0].source if opened else None)
+    inputs = [opened[0].path, *_files(model)] if opened else []
+    return Report.of(entries, deadline.elapsed, opened[0].source if opened else None, inputs)
+
+
+def _files(model: ModelSources | None) -> list[StrPath]:
+    return [
+        name
+        for name in (model.values() if isinstance(model, Mapping) else [model])
+        if isinstance(name, str | os.PathLike)
+    ]

@@ -8,7 +8,7 @@ from propc.report import Report
 def solver_notes(report: Report) -> Iterator[str]:
     if empty := [prop.name for prop in report.properties if prop.is_empty]:
         yield f"warning: the input region of `{empty[0]}` is empty, so nothing in it is unsafe"
-    if report.certified and len(empty) < len(report.properties):
-        yield "note: the proof is real-only: it covers exact arithmetic on the model's weights, not its rounding"
+    if report.certified:
+        yield from (f"note: the proof is checked, and {text}" for text in report.coverage)
     if report.outcome == "unknown":
         yield f"note: unknown, because {next(r.reason for r in report.requirements if r.reason)}"

@@ -14,7 +14,7 @@ from propc.speclang.affine import FIRST_OUTPUT
 from propc.speclang.builder import BadValue, Box, Condition, Misuse
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Rationals, exact_texts
-from propc.speclang.spec import Property, Signature, Spec, Tensor, Variant
+from propc.speclang.spec import Arithmetic, Property, Signature, Spec, Tensor, Variant
 
 if TYPE_CHECKING:
     from propc.compiler.system import ModelSources
@@ -25,7 +25,7 @@ class Compilable:
     """What can be trained against or certified."""
 
     input_shape: tuple[int, ...] | None = None  # Of one sample, where the spec's own tensors do not say.
-    arithmetic: str | None = None
+    arithmetic: Arithmetic | None = None
 
     def compiled_for(self, model: ModelSources, input_shape: Sequence[int] | None = None) -> CompiledSpec:
         raise NotImplementedError

@@ -8,20 +8,24 @@ from dataclasses import dataclass, field
 from decimal import ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from propc.checking import coverage
 from propc.compiler.compiled import CompiledProperty
+from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
 from propc.runtime.search.witness import Witness
+from propc.speclang.errors import PropcError
 from propc.speclang.evaluation import holds
+from propc.speclang.files import StrPath, write_atomically
 from propc.speclang.numbers import Floats
 from propc.speclang.printer import format_formula
-from propc.speclang.spec import Signature, Spec, Tensor, scalings
+from propc.speclang.spec import Arithmetic, Signature, Spec, Tensor, scalings
 
 _MOST_LISTED = 24  # Properties, requirements or values. Past this, the text gives counts and the first few.
-_REAL_ONLY = "Proofs are real-only: they cover exact arithmetic on the model's weights, not its rounding."
 
 
 def _plain(text: str) -> str:
@@ -130,6 +134,16 @@ class RequirementReport:
         return self._verdict.seen_margin
 
     @property
+    def arithmetic(self) -> Arithmetic | None:
+        """If certified, what the proof covers. None for an empty region."""
+        return self._verdict.arithmetic
+
+    @property
+    def allowances(self) -> tuple[str, ...]:
+        """The functions whose accuracy in the runtime the proof assumes."""
+        return self._verdict.allowances
+
+    @property
     def reason(self) -> str:
         """Why the outcome is unknown."""
         return self._verdict.reason
@@ -216,11 +230,12 @@ class Report:
     properties: tuple[PropertyReport, ...]  # Empty if time ran out before the spec and the model were read.
     seconds: float
     source: Spec | None = field(repr=False)
+    _inputs: Sequence[StrPath] = field(repr=False)  # Files that must not be written over.
 
     @staticmethod
-    def of(entries: Sequence[Progress], seconds: float, source: Spec | None) -> Report:
+    def of(entries: Sequence[Progress], seconds: float, source: Spec | None, inputs: Sequence[StrPath]) -> Report:
         reports = (PropertyReport(e, tuple(e.verdicts), e.property.member_name(e.member)) for e in entries)
-        return Report(tuple(reports), seconds, source)
+        return Report(tuple(reports), seconds, source, inputs)
 
     @property
     def outcome(self) -> Outcome:
@@ -240,6 +255,19 @@ class Report:
         """The first one."""
         return next((r.counterexample for r in self.requirements if r.outcome == "violated"), None)
 
+    @property
+    def coverage(self) -> list[str]:
+        """What the proofs cover, in words."""
+        kinds = dict.fromkeys((v.arithmetic, v.allowances) for prop in self.properties for v in prop._verdicts)
+        return [coverage(arithmetic, allowances) for arithmetic, allowances in kinds if arithmetic]
+
+    def save_certificate(self, path: StrPath) -> None:
+        """For `propc.check`."""
+        if not self.certified:
+            raise PropcError(f"there is no certificate, since the outcome is {self.outcome}")
+        evidence = dict.fromkeys(part for prop in self.properties for part in prop._entry.evidence)
+        write_atomically({Path(path): dump_certificate([part.proof() for part in evidence])}, self._inputs)
+
     def __bool__(self) -> bool:
         return self.certified
 
@@ -252,6 +280,5 @@ class Report:
             f"{_counts(requirements)} of {len(requirements)} requirement(s)" if requirements else "nothing was decided"
         )
         summary = f"{self.outcome}: {counts}, in {self.seconds:.2f} s."
-        if any(requirement.outcome == "certified" for requirement in requirements):
-            summary = f"{_REAL_ONLY}\n{summary}"
-        return "\n\n".join([*blocks, summary])
+        notes = [f"The checker accepted the proofs. They are {text}." for text in self.coverage]
+        return "\n\n".join([*blocks, "\n".join([*notes, summary])])

@@ -213,9 +213,8 @@ class PropertyModelWrapper:
         if dataset is not None and (complete or refine):
             raise PropcError("a property data set takes neither refinement nor complete verification")
         specs = self._properties if properties is None else _listed(properties)
-        for arithmetic in {spec.arithmetic for spec in specs} - {None, "real"}:
-            hint = 'load it with `arithmetic="real"`'
-            raise PropcError(f"a spec asks for {arithmetic}, whose rounding these bounds do not cover", hint=hint)
+        asked = {spec.arithmetic for spec in specs}
+        arithmetic = asked.pop() if len(asked) == 1 else None  # The model's own type covers every other.
         cells, models, _ = self._cells(specs, dataset)
         chosen, size, trained = method_named(method), self._settings.property_batch_size, self._trainer.objective.cells
         if isinstance(cells, Partition):
@@ -223,7 +222,7 @@ class PropertyModelWrapper:
                 cells.targets, trained.splits if properties is None and isinstance(trained, Partition) else ()
             )
             cells = refined(cells, chosen, size, self._settings) if refine else cells
-        report = certify_cells(cells, models, chosen, size, timeout if complete else None)
+        report = certify_cells(cells, models, chosen, size, timeout if complete else None, arithmetic)
         if results_path is not None:
             _make_folder(Path(results_path))
             write_atomically({Path(results_path, "report.json"): json.dumps(report, indent=1).encode()})

@@ -167,9 +167,16 @@ def _batch_norm(build: Builder, input: Computed, weight: Known | None, bias: Kno
         return (-mean.recipe(cast).reshape(shape) * factor(cast)).expand(input.numbers.shape)
 
     # The shift and the bias stay apart, since the rounding of each counts even where they cancel.
-    terms = [build.scale(input.numbers, Rounded(factor, 6), shape), build.constant(Rounded(shift, 7), input.numbers.shape)]
+    terms = [
+        build.scale(input.numbers, Rounded(factor, 6), shape),
+        build.constant(Rounded(shift, 7), input.numbers.shape),
+    ]
     if bias is not None:
-        terms.append(build.constant(lambda cast: _known(bias).recipe(cast).reshape(shape).expand(input.numbers.shape), input.numbers.shape))
+        terms.append(
+            build.constant(
+                lambda cast: _known(bias).recipe(cast).reshape(shape).expand(input.numbers.shape), input.numbers.shape
+            )
+        )
     return build.sum(*terms)
 
 

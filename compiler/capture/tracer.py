@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from propc.compiler import net
-from propc.compiler.capture.builder import Builder
+from propc.compiler.capture.builder import Builder, fixed
 from propc.compiler.capture.rules import RULES, Computed, Known, numbers_of
 from propc.compiler.capture.weights import Recipes, storage_of
 from propc.speclang.errors import PropcError
@@ -45,6 +45,7 @@ class Tracer(TorchDispatchMode):
         self.build, self._module, self._recipes = Builder(), module, Recipes(module)
         self._shadows: dict[int, tuple[Tensor, Ints]] = {}  # Holding each tensor keeps its storage its own.
         self._places: list[str] = []
+        self.narrows = False  # Whether a float64 value becomes a float32 one.
         self._refused: Unsupported | None = None
         sizes = [tensor.numel() for tensor in inputs]
         numbers = self.build.add(net.Input(sum(sizes)), (sum(sizes),))
@@ -128,7 +129,7 @@ class Tracer(TorchDispatchMode):
         first, *others = tree_leaves(result := func(*args, **kwargs))
         if first.dtype not in (torch.float32, torch.float64, *(t.dtype for t in tensors if t.is_floating_point())):
             raise NotImplementedError(f"its result has the type {first.dtype}")
-        if first.dtype == torch.float32 and any(tensor.dtype == torch.float64 for tensor in tensors):
+        if first.dtype == torch.float32 and any(t.dtype == torch.float64 and self.is_computed(t) for t in tensors):
             numbers, self.narrows = self.build.scale(numbers, fixed(np.ones(1)), ()), True  # That counts its rounding.
         self._write(first, numbers)
         for other in others:

@@ -33,6 +33,9 @@ ARITHMETIC = click.option(
     "--arithmetic", type=click.Choice(["real", "float32", "float64"]), help="What a proof must cover."
 )
 ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
+DEVICE = click.option(
+    "--device", default="cpu", help="A torch device, such as `cuda`, for the search on large networks."
+)
 
 
 def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 import click
 
 from propc.cli.options import (
     ATTACK,
+    DEVICE,
+    FILE,
     UNDECIDED,
     VIOLATED,
     Opener,
@@ -22,15 +25,36 @@ from propc.runtime.clock import DEFAULT_TIMEOUT
 @takes_spec
 @model_option("--model", True, "The ONNX network. Repeat it, with names, for a spec of several.")
 @click.option("--timeout", type=float, default=DEFAULT_TIMEOUT, show_default=True, help="In seconds; `inf` for none.")
+@click.option("--certificate", type=FILE, help="Write the proof here, if everything is certified.")
 @ATTACK
-def certify(open_spec: Opener, models: dict[str, str], timeout: float, attack: bool) -> None:
+@DEVICE
+def certify(
+    open_spec: Opener, models: dict[str, str], timeout: float, certificate: Path | None, attack: bool, device: str
+) -> None:
     """Prove that a network meets SPEC, or show a counterexample."""
     from propc.api import run_search
     from propc.runtime.search.decide import Options
 
-    report = run_search(open_spec, models, deadline(timeout), Options(attack), True)
+    report = run_search(open_spec, models, deadline(timeout), Options(attack, device=device), True)
     click.echo(report)
+    if certificate and report.certified:
+        report.save_certificate(certificate)
+    if certificate:
+        click.echo(f"wrote {certificate}" if report.certified else f"{certificate} is not written", err=True)
     sys.exit({"certified": 0, "violated": VIOLATED}.get(report.outcome, UNDECIDED))
 
 
-COMMANDS = [certify]
+@click.command()
+@click.argument("certificate", type=FILE)
+@takes_spec
+@model_option("--model", True, "The ONNX network. Repeat it, with names, for a spec of several.")
+def check(open_spec: Opener, certificate: Path, models: dict[str, str]) -> None:
+    """Redo the proofs in CERTIFICATE, from SPEC and the network alone."""
+    from propc import api
+
+    report = api.check(certificate, open_spec(), models)
+    click.echo(report)
+    sys.exit(0 if report.accepted else VIOLATED)
+
+
+COMMANDS = [certify, check]

@@ -136,7 +136,10 @@ class Audit:
         clauses, count = step.clauses, len(found)
         if clauses.shape != (count,) or ((clauses < 0) | (clauses >= len(self.claim.logic.clauses))).any():
             raise InvalidStep("a clause is out of range")
-        if not all(hint.shape[1:] == (count,) and np.isfinite(hint).all() for hint in (step.mixes, step.slopes, step.multipliers)):
+        if not all(
+            hint.shape[1:] == (count,) and np.isfinite(hint).all()
+            for hint in (step.mixes, step.slopes, step.multipliers)
+        ):
             raise InvalidStep("a hint is misshapen or not finite")
         floors = self._floors(step) if count else np.zeros(0)
         shown = np.flatnonzero(floors >= 0)
@@ -144,7 +147,13 @@ class Audit:
             found[place].floors = own = found[place].floors.copy()
             own[clauses[place]] = max(own[clauses[place]], floors[place])
         if len(shown):
-            hints = step.mixes[:, shown], step.sloped, step.slopes[:, shown], step.multiplied, step.multipliers[:, shown]
+            hints = (
+                step.mixes[:, shown],
+                step.sloped,
+                step.slopes[:, shown],
+                step.multiplied,
+                step.multipliers[:, shown],
+            )
             self.log.append(type(step)(step.domains[shown], clauses[shown], *hints))
         return shown
 

@@ -1,6 +1,7 @@
 """What must be shown of a property: on each root box, each goal."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -55,3 +56,8 @@ class Claim:
         for array in (self.shared, self.root_members, self.root_ends, self.offsets):
             digest.update(np.asarray(array + 0.0, "<f8").tobytes())
         return digest.hexdigest()
+
+
+def claims_of(prop: Property) -> Iterator[Claim]:
+    """Together they say all that `prop` does."""
+    return (Claim(prop, variant) for variant in (np.unique(prop.family.variant_of).tolist() if prop.family else [0]))

@@ -63,7 +63,8 @@ def curve_lines(step: Nonlinear, lower: Floats, upper: Floats, unit: float, own:
     bends = [at_ends[:-1], at_ends[1:], *(curve.bend(np.clip(peak, left, right)) for peak in curve.peaks)]
     drift = (right - left + _NUMPY_ERROR) * (step.kind in ("sin", "cos"))  # Their bends change no faster than z.
     sag, bulge = (
-        np.maximum(np.max(side, axis=0) + drift, 0) * (right - left) ** 2 * 0.12501 for side in (bends, np.negative(bends))
+        np.maximum(np.max(side, axis=0) + drift, 0) * (right - left) ** 2 * 0.12501
+        for side in (bends, np.negative(bends))
     )
     least, most = np.minimum(values[:-1], values[1:]), np.maximum(values[:-1], values[1:])
     if step.kind in ("sin", "cos"):

@@ -42,7 +42,9 @@ def draw(step: Nonlinear, table: Array, rounding: Rounding) -> tuple[Array, Arra
         return _relu(own, rounding)
     if step.kind == "product":
         return _product(own, table[:, step.operands[1]], rounding)
-    below, own[ABOVE], own[FLOOR], own[CEILING], low, high = curve_lines(step, lower, upper, rounding.unit, rounding.own)
+    below, own[ABOVE], own[FLOOR], own[CEILING], low, high = curve_lines(
+        step, lower, upper, rounding.unit, rounding.own
+    )
     own[LEAST:ABOVE] = below
     return low, high
 

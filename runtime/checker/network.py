@@ -75,8 +75,16 @@ class Network:
         sources, result = (0, len(self.steps) - 1), Network(list(self.steps), self.variables, self.is_exact)
         matrices = []
         for side, source in enumerate(sources):
-            terms = [(r, v % FIRST_OUTPUT, w) for r, row in enumerate(rows) for v, w in row.terms if v // FIRST_OUTPUT == side]
-            places, shape = np.array([t[:2] for t in terms], np.int64).reshape(-1, 2).T, (len(rows), self.steps[source].size)
+            terms = [
+                (r, v % FIRST_OUTPUT, w)
+                for r, row in enumerate(rows)
+                for v, w in row.terms
+                if v // FIRST_OUTPUT == side
+            ]
+            places, shape = (
+                np.array([t[:2] for t in terms], np.int64).reshape(-1, 2).T,
+                (len(rows), self.steps[source].size),
+            )
             weights = np.array([weight for _, _, weight in terms], object if exactly else np.float64)
             matrices.append(_matrix(weights, places[0], places[1], shape))
         if exactly:
@@ -111,7 +119,9 @@ def _lower(network: Network, model: net.Net, node: net.Node, sources: tuple[int,
         case net.Dense():
             matrix = weights[0] if node.transposed else weights[0].T
             terms, bias = int((matrix != 0).sum(axis=1).max()), np.resize(weights[1], size) if node.bias else None
-            return network.linear(Linear(size, sources, (_repeated(matrix, size),), bias, terms + bool(node.bias) + inexact))
+            return network.linear(
+                Linear(size, sources, (_repeated(matrix, size),), bias, terms + bool(node.bias) + inexact)
+            )
         case net.Conv():
             bias = np.repeat(weights[1], size // len(weights[0])) if node.bias else None
             terms = weights[0][0].size + bool(node.bias)
@@ -129,7 +139,9 @@ def _lower(network: Network, model: net.Net, node: net.Node, sources: tuple[int,
                 picks = np.arange((rows + 1) // 2 * size)
                 a, b = _picked(network, (place,), picks), _picked(network, (place,), picks + rows // 2 * size)
                 excess = network.linear(Linear(len(picks), (b, a), (None, -np.ones(len(picks)))))
-                place = network.linear(Linear(len(picks), (a, network.nonlinear("relu", len(picks), excess)), (None, None)))
+                place = network.linear(
+                    Linear(len(picks), (a, network.nonlinear("relu", len(picks), excess)), (None, None))
+                )
             return place
         case _:
             assert_never(node)
@@ -201,4 +213,6 @@ def fractions(array: Array) -> Array:
 def _in_fractions(step: Linear) -> Linear:
     dense = (matrix.toarray() if hasattr(matrix, "toarray") else matrix for matrix in step.matrices)
     matrices = tuple(None if matrix is None else fractions(matrix) for matrix in dense)
-    return Linear(step.size, step.sources, matrices, None if step.bias is None else fractions(step.bias), step.roundings)
+    return Linear(
+        step.size, step.sources, matrices, None if step.bias is None else fractions(step.bias), step.roundings
+    )

@@ -17,7 +17,11 @@ from propc.speclang.spec import Arithmetic
 
 TINY = 1e-100  # Taken off every bound in floats, for the checker's own underflow.
 _HUGE = 1e200
-_FORMATS = {"real": (0.0, 1e-290, _HUGE), "float32": (2.0**-24, 2.0**-100, 2.0**127), "float64": (2.0**-53, 1e-290, _HUGE)}
+_FORMATS = {
+    "real": (0.0, 1e-290, _HUGE),
+    "float32": (2.0**-24, 2.0**-100, 2.0**127),
+    "float64": (2.0**-53, 1e-290, _HUGE),
+}
 _CHUNK_ENTRIES, _FEWEST_ROWS = 1 << 17, 192
 _SLOPE_RATE, _SLOPE_DECAY = 3.0, 0.75
 
@@ -87,7 +91,14 @@ class Walk:
         return table
 
     def _substitute(
-        self, step: Nonlinear, source: int, own: Array, table: Array, alive: Bools, effort: Effort, deadline: Deadline | None
+        self,
+        step: Nonlinear,
+        source: int,
+        own: Array,
+        table: Array,
+        alive: Bools,
+        effort: Effort,
+        deadline: Deadline | None,
     ) -> None:
         """Improve the ends in `own`. The end that may show a ReLU to be stable goes first, and may spare the other."""
         order, count = np.argsort(self._positions[source], kind="stable"), own.shape[2]

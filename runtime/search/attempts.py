@@ -102,7 +102,11 @@ class Attempts:
             return []
         pairs = [(node, left.get(node.domain, (0.0, 0))[1]) for node in nodes]
         last, self._last = self._last, None
-        known = {pair: k for k, pair in enumerate(zip(last.domains.tolist(), last.clauses.tolist(), strict=True))} if last else {}
+        known = (
+            {pair: k for k, pair in enumerate(zip(last.domains.tolist(), last.clauses.tolist(), strict=True))}
+            if last
+            else {}
+        )
         places = [known.get((node.domain, clause), -1) for node, clause in pairs]
         columns = last.take(np.array(places)) if last and min(places) >= 0 else self._columns(pairs)
         hints = columns.first_hints([node.starts.get(clause) for node, clause in pairs])
@@ -131,7 +135,14 @@ class Attempts:
         if not is_finite.all():
             hopeless[:, ~is_finite] |= self._overflows(probes[:, ~is_finite])
         failures = [
-            Failure(node, bounds[k], probes[:, k], hopeless[:, k] & ~is_changed[k], noise[k] > -0.05 * bounds[k], is_changed[k])
+            Failure(
+                node,
+                bounds[k],
+                probes[:, k],
+                hopeless[:, k] & ~is_changed[k],
+                noise[k] > -0.05 * bounds[k],
+                is_changed[k],
+            )
             for k, node in enumerate(nodes)
         ]
         if splits_inputs is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -11,11 +11,9 @@ import numpy as np
 
 from propc.compiler.evaluation import Evaluator
 from propc.runtime.checker.audit import MOST_ENTRIES, Audit
-from propc.runtime.checker.lines import LOWER, NOISE, UPPER
 from propc.runtime.checker.steps import Close, Delegate, Split, Tighten
 from propc.runtime.checker.walk import Effort
 from propc.runtime.search.attempts import Attempts, Failure, Node, domains_of
-from propc.runtime.search.hints import Start
 from propc.runtime.search.tree import Guide
 from propc.speclang.numbers import Bools, Floats, Ints
 
@@ -151,7 +149,10 @@ class Branching:
                 node
                 for node in nodes
                 if self._is_guided(node)
-                and (self._guide.leaves[node.guide] * _GUIDED_SHRINK > node.guided_leaves or self._guide.leaves[node.guide] < 4)
+                and (
+                    self._guide.leaves[node.guide] * _GUIDED_SHRINK > node.guided_leaves
+                    or self._guide.leaves[node.guide] < 4
+                )
             ]
         ):
             taken = {node.domain for node in early}
@@ -186,6 +187,6 @@ class Branching:
         domains = self.audit.apply(Split(domains_of(nodes), variables, cuts)).tolist()
         if nodes:
             np.add.at(self.open_domains, [node.root for node in nodes], np.array([node.goals for node in nodes]))
-        return [replace(nodes[k // 2], domain=domain, share=nodes[k // 2].share / 2) for k, domain in enumerate(domains)]
-
-
+        return [
+            replace(nodes[k // 2], domain=domain, share=nodes[k // 2].share / 2) for k, domain in enumerate(domains)
+        ]

@@ -11,7 +11,7 @@ from propc.compiler.lint import emptiness, unboundedness
 from propc.compiler.net import NoRule
 from propc.compiler.regions import Region
 from propc.compiler.system import Models, System
-from propc.runtime.checker.claims import Claim
+from propc.runtime.checker.claims import Claim, claims_of
 from propc.runtime.checker.network import Network
 from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
@@ -75,11 +75,11 @@ def _unswept(
     """The entries that need a search of their own. A family's others are proved on the way."""
     networks, start = dict[System, Network](), 0
     for prop in spec.properties:
-        entries, statement = progress[start : (start := start + prop.member_count)], prop.statement
-        for variant in np.unique(prop.family.variant_of).tolist() if prop.family else [0]:
-            claim = Claim(statement, variant)
-            task = Task(Subject(claim, models, spec.arithmetic, networks), prop.cases[variant], deadline, options.device)
-            is_plain = _are_plain(claim, prop.cases[variant].region, options)
+        entries = progress[start : (start := start + prop.member_count)]
+        for claim in claims_of(prop.statement):
+            case = prop.cases[claim.variant]
+            task = Task(Subject(claim, models, spec.arithmetic, networks), case, deadline, options.device)
+            is_plain = _are_plain(claim, case.region, options)
             plain = [entries[member] for member in claim.members[is_plain]]
             yield from ((task, entries[member]) for member in claim.members[~is_plain])
             yield from ((task, entry) for entry in _sweep(task, plain, deadline))

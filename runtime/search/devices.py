@@ -65,7 +65,9 @@ class Runner:
             transposed = moved(own.transposed) if self._there is not _to_float32 or matrix is None else matrix.T
             return own._replace(matrix=matrix, transposed=transposed, places=moved(own.places))
 
-        stages = [stage._replace(links=list(map(link, stage.links)), bias=moved(stage.bias)) for stage in backward.stages]
+        stages = [
+            stage._replace(links=list(map(link, stage.links)), bias=moved(stage.bias)) for stage in backward.stages
+        ]
         return replace(backward, stages=stages, table=moved(backward.table))
 
     def keep(self, columns: Bools) -> None:

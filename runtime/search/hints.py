@@ -92,7 +92,9 @@ class Columns:
         if any(starts):
             place = np.full(self.audit.walk.network.variables, len(variables))
             place[variables] = np.arange(len(variables))
-            slopes, multipliers = (np.append(hint, np.zeros((1, len(starts))), axis=0) for hint in (slopes, multipliers))
+            slopes, multipliers = (
+                np.append(hint, np.zeros((1, len(starts))), axis=0) for hint in (slopes, multipliers)
+            )
             for column, start in ((column, start) for column, start in enumerate(starts) if start):
                 slopes[place[start.sloped], column] = start.slopes / SLOPE_SCALE
                 multipliers[place[start.multiplied], column] = start.multipliers
@@ -119,7 +121,9 @@ class Columns:
     def starts(self, hints: Hints, columns: Ints) -> list[Start]:
         step = self.step(hints, columns)
         slopes, multipliers, mixes = (np.ascontiguousarray(a.T) for a in (step.slopes, step.multipliers, step.mixes))
-        return [Start(step.sloped, a, step.multiplied, b, c) for a, b, c in zip(slopes, multipliers, mixes, strict=True)]
+        return [
+            Start(step.sloped, a, step.multiplied, b, c) for a, b, c in zip(slopes, multipliers, mixes, strict=True)
+        ]
 
     def climb(self, hints: Hints, steps: int, device: str) -> tuple[Hints, Floats]:
         """The best hints that Adam finds, and their bounds. A column stops once it is positive or out of reach."""

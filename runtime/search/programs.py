@@ -42,4 +42,6 @@ def solved(column: Columns, cuts: Ints, signs: Floats, centre: Floats) -> tuple[
     solution, point = solver.getSolution(), centre.copy()
     duals = np.abs(solution.row_dual)
     point[backward.variables[slot]] = np.clip(solution.col_value[:-1], lower, upper)
-    return Hints(table[DEFAULT, :, 0], multipliers[:, :, 0] @ duals[:, None], objective[:, :, 0] @ duals[:, None]), point
+    return Hints(
+        table[DEFAULT, :, 0], multipliers[:, :, 0] @ duals[:, None], objective[:, :, 0] @ duals[:, None]
+    ), point

@@ -75,7 +75,11 @@ class Prover:
         started, branching = perf_counter(), self._branching
         branching.wanted &= self._task.needed_by(goals & (self._domains_left > 0))
         self._held &= goals
-        if self._slopes and (self._slope_credit >= 0 or branching.is_exhausted) and self._slopes.step(self._task.needed_by(goals)):
+        if (
+            self._slopes
+            and (self._slope_credit >= 0 or branching.is_exhausted)
+            and self._slopes.step(self._task.needed_by(goals))
+        ):
             self._slope_credit -= perf_counter() - started
             return None
         probes = None

@@ -87,7 +87,9 @@ def _bound_after(columns: Columns, hints: Hints, places: Ints, cuts: Floats, end
         if stage.slots and (chosen := _within(places, stage.slots[0].start, stage.slots[-1].stop)).any():
             own, step = np.flatnonzero(chosen), columns.audit.walk.network.steps[stage.step]
             assert isinstance(step, Nonlinear)
-            operands = np.concatenate([s.start + (places[own] - stage.slots[0].start) % stage.size for s in stage.slots])
+            operands = np.concatenate(
+                [s.start + (places[own] - stage.slots[0].start) % stage.size for s in stage.slots]
+            )
             at = slice(None), operands, np.tile(own, len(stage.slots))
             saved.append((at, table[at]))
             table[end, places[own], own] = cuts[own]

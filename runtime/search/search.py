@@ -49,7 +49,11 @@ class Search:
     def step(self) -> None:
         started, is_proving = perf_counter(), (self._proving & self.goals).any()
         if not is_proving and (self._for_reals & self.goals).any():
-            self._proving, self._for_reals, self._earlier_boxes = self._for_reals, self._for_reals & False, self._progress.boxes
+            self._proving, self._for_reals, self._earlier_boxes = (
+                self._for_reals,
+                self._for_reals & False,
+                self._progress.boxes,
+            )
             self._prover = Prover(self._task, self._roots, "real", self._problem)
         elif self._attack and (self._attack_credit >= 0 if is_proving else self._rounds_left):
             self._attack.run(self.goals, self._prover.frontier() if self._prover else None)

@@ -48,7 +48,9 @@ class Splitting:
         count, goals = len(problem.lower), len(problem.case.goals)
         states, bounds = self._kernel.nothing_known(count)
         pending, numbers = np.ones((count, goals), np.bool_), np.arange(count)
-        roots = Boxes(problem.lower, problem.upper, states, bounds, pending, numbers, numbers, np.full(count, 1 / count))
+        roots = Boxes(
+            problem.lower, problem.upper, states, bounds, pending, numbers, numbers, np.full(count, 1 / count)
+        )
         self._stack = [roots]
         self._box_bytes = sum(column.nbytes for column in roots) // count
         self.tree = SplitTree(problem.lower, problem.upper)

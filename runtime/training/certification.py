@@ -2,30 +2,32 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
 
 from propc.compiler.boxes import Box
-from propc.compiler.compiled import Case, CompiledSpec
+from propc.compiler.compiled import CompiledSpec, compile_spec
 from propc.compiler.system import Models
 from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.propagation import Method
 from propc.runtime.clock import Deadline
 from propc.runtime.search.decide import Options, decide
-from propc.runtime.search.outcomes import Progress, worst
+from propc.runtime.search.outcomes import Progress, Verdict, worst
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.witness import Witnesses
 from propc.runtime.training.cells import Cells, DatasetCells, Partition, Refinement
 from propc.runtime.training.targets import Engine, targets_of
 from propc.runtime.training.views import Draw, View, sound_margins
-from propc.speclang.formula import Bounds
-from propc.speclang.numbers import Bools, Floats, Rationals
-from propc.speclang.spec import scalings
+from propc.speclang.affine import FIRST_DATUM, Affine
+from propc.speclang.family import Family, Table
+from propc.speclang.formula import TRUE, And, Atom, Formula
+from propc.speclang.numbers import Floats, Ints
+from propc.speclang.spec import Arithmetic, Spec, Variant, scalings
 
 _NOISE = 2.0**-46  # A float64 bound this close to zero, relative to its terms, may be zero.
+_CHECK_SECONDS = 60  # For each cell, at the most.
 _FLOAT64 = torch.float64, torch.device("cpu")
 
 
@@ -53,18 +55,6 @@ def _clearances(draw: Draw, margins: Floats) -> Floats:
     return np.where(np.isfinite(noise), lowest - noise, -np.inf)
 
 
-@torch.no_grad()
-def _passes_replay(draw: Draw) -> Bools:
-    """By cell: whether the module itself has positive margins at its middle and two corners."""
-    system, view = draw.target.system, View(draw, _FLOAT64)
-    passes = np.ones(len(draw.lower), np.bool_)
-    for points in ((draw.lower + draw.upper) / 2, draw.lower, draw.upper):
-        points = points.astype(system.dtype).astype(np.float64)
-        outputs = np.array([system.run(point) for point in points])
-        passes &= (view.given(torch.from_numpy(points), torch.from_numpy(outputs))[0] > 0).all(1).numpy()
-    return passes
-
-
 def refined(cells: Partition, method: Method, batch_size: int, limits: Refinement) -> Partition:
     """A copy, split until every cell is certified or at a limit."""
     cells, limits = Partition(cells.targets, cells.splits), replace(limits, split_count=1 << 30)
@@ -74,47 +64,47 @@ def refined(cells: Partition, method: Method, batch_size: int, limits: Refinemen
             return cells
 
 
-def _cell_report(
-    draw: Draw, margins: Floats, is_proved: bool, models: Models, is_own_box: bool, timeout: float | None
-) -> dict[str, Any]:
-    """On the one cell of `draw`. With a `timeout`, the search decides what the bounds leave open."""
-    target, member = draw.target, int(draw.target.members[draw.members[0]])
-    shared = target.system.shared
-    lower, upper = draw.lower[0, shared], draw.upper[0, shared]
-    report = {"property": target.property.member_name(member), "lower": lower.tolist(), "upper": upper.tolist()}
-    report |= {"lower_bounds": margins.tolist(), "graph": "the module's own operations", "witness": None}
-    if is_proved:
-        return report | {"outcome": "certified", "decided_by": "bounds"}
-    spec = _on_cell(draw, member, lower, upper, is_own_box)
-    if timeout is None:
-        found = _witness_at_a_glance(spec, models)
-        return report | {"outcome": "violated" if found else "unknown", "decided_by": "bounds", "witness": found}
+def _search(spec: CompiledSpec, models: Models, timeout: float) -> list[list[Verdict]]:
     progress: list[Progress] = []
     deadline = Deadline(timeout)
     deadline.run(lambda: decide(spec, models, progress, deadline, Options(is_query=True)))
-    verdicts = [verdict for entry in progress for verdict in entry.verdicts]
+    return [entry.verdicts for entry in progress] or [[]] * spec.properties[0].member_count
+
+
+def _left_open(spec: CompiledSpec, models: Models, timeout: float | None) -> dict[str, Any]:
+    """On one cell that its bounds do not prove. With a `timeout`, the search decides it."""
+    if timeout is None:
+        found = _witness_at_a_glance(spec, models)
+        return {"outcome": "violated" if found else "unknown", "decided_by": "bounds", "witness": found}
+    (verdicts,) = _search(spec, models, timeout)
     witness = next((verdict.witness.model_input.tolist() for verdict in verdicts if verdict.witness), None)
-    return report | {
-        "outcome": worst(verdict.outcome for verdict in verdicts),
-        "decided_by": "search",
-        "witness": witness,
-    }
+    return {"outcome": worst(verdict.outcome for verdict in verdicts), "decided_by": "search", "witness": witness}
 
 
-def _on_cell(draw: Draw, member: int, lower: Floats, upper: Floats, is_own_box: bool) -> CompiledSpec:
-    """The property on the part of its region in the cell, or on the cell alone if that `is_own_box`."""
-    prop, size = draw.target.property.member(member), len(lower)
-    scaling = scalings(prop.signature.inputs) * 2
-    ends = Rationals.of(Fraction(v) * std + mean for v, (mean, std) in zip([*lower, *upper], scaling, strict=True))
-    cell = Bounds.between(ends)
-    (case,) = prop.cases
-    parts = [[cell]] if is_own_box else [[cell, box.bounds()] for box in case.region.boxes]
-    boxes = tuple(box for box in (Box.meeting(part, size) for part in parts) if not box.empty_inputs().any())
-    return CompiledSpec((replace(prop, cases=(Case(replace(case.region, boxes=boxes), case.requirements),)),), None, ())
+def _on_cells(draw: Draw, places: Ints, is_own_box: bool, arithmetic: Arithmetic | None) -> CompiledSpec:
+    """A family with a member for each of the cells: the property on the part of its region that lies in the cell,
+    or on the cell alone if that `is_own_box`.
+    """
+    compiled, shared = draw.target.property, draw.target.system.shared
+    prop, members = compiled.statement, draw.target.members[draw.members[places]]
+    blocks = [block[members] for block in prop.family.table.blocks] if prop.family else []
+    first, limits = FIRST_DATUM + sum(block.shape[1] for block in blocks), list[Formula]()
+    for variable, (mean, std) in enumerate(scalings(prop.signature.inputs)):
+        seen = (Affine.variable(variable) - Affine((), mean)).scaled(1 / std)
+        lower, upper = (Affine.variable(first + variable + side * len(shared)) for side in (0, 1))
+        limits += [Atom(seen - lower, strict=False), Atom(upper - seen, strict=False)]
+    variants = []
+    for variant, case in zip(prop.variants, compiled.cases, strict=True):
+        anywhere = replace(case.region, boxes=(Box.meeting([], len(shared)),))
+        assumed = anywhere.formula() if is_own_box else And((prop.ranges, variant.assumption))
+        variants.append(Variant(And((assumed, *limits)), variant.requirement))
+    table = Table((*blocks, np.hstack([draw.lower[places][:, shared], draw.upper[places][:, shared]])))
+    family = Family(table, prop.family.variant_of[members] if prop.family else 0 * members)
+    return compile_spec(Spec((replace(prop, variants=tuple(variants), ranges=TRUE, family=family),), arithmetic))
 
 
 def _witness_at_a_glance(spec: CompiledSpec, models: Models) -> list[float] | None:
-    (prop,) = spec.properties
+    prop = spec.properties[0].member(0)
     if not prop.cases[0].region.boxes:
         return None
     problem = Problem(spec, prop, models)
@@ -124,23 +114,39 @@ def _witness_at_a_glance(spec: CompiledSpec, models: Models) -> list[float] | No
     return next((witness.model_input.tolist() for witness in witnesses.found.values()), None)
 
 
-def certify_cells(own: Cells, models: Models, method: Method, batch_size: int, timeout: float | None) -> dict[str, Any]:
-    cells, lowest, is_dataset = [], np.inf, isinstance(own, DatasetCells)
+def certify_cells(
+    own: Cells, models: Models, method: Method, batch_size: int, timeout: float | None, arithmetic: Arithmetic | None
+) -> dict[str, Any]:
+    """A cell whose bounds are positive counts as certified once the checker has accepted a proof on it."""
+    cells, lowest, is_dataset, covered = [], np.inf, isinstance(own, DatasetCells), arithmetic
     for draw, margins in cell_margins(own, method, batch_size):
-        lowest = min(lowest, float(np.nan_to_num(margins, nan=-np.inf).min()))
-        for model in draw.target.system.models:
+        lowest, target = min(lowest, float(np.nan_to_num(margins, nan=-np.inf).min())), draw.target
+        for model in target.system.models:
             if isinstance(model, TorchModel):
                 model.check_certifiable()
-        proved = (_clearances(draw, margins) > 0) & _passes_replay(draw)
+        covered = covered or ("float32" if target.system.net.dtype == np.float32 else "float64")
+        positive, proved = np.flatnonzero(_clearances(draw, margins) > 0), set()
+        if len(positive):
+            found = _search(_on_cells(draw, positive, is_dataset, arithmetic), models, _CHECK_SECONDS * len(positive))
+            proved = {
+                p for p, vs in zip(positive.tolist(), found, strict=True) if worst(v.outcome for v in vs) == "certified"
+            }
         for place, row in enumerate(margins):
-            cells.append(
-                _cell_report(draw.part(slice(place, place + 1)), row, proved[place], models, is_dataset, timeout)
-            )
+            ends = (end[place, target.system.shared].tolist() for end in (draw.lower, draw.upper))
+            cell: dict[str, Any] = {"property": target.property.member_name(int(target.members[draw.members[place]]))}
+            cell |= dict(zip(("lower", "upper"), ends, strict=True)) | {"lower_bounds": row.tolist()}
+            cell |= {"graph": "the module's own operations"}
+            if place in proved:
+                cells.append(cell | {"outcome": "certified", "decided_by": "bounds", "witness": None})
+            else:
+                cells.append(
+                    cell | _left_open(_on_cells(draw, np.array([place]), is_dataset, arithmetic), models, timeout)
+                )
     count = sum(cell["outcome"] == "certified" for cell in cells)
     return {
         "certified": count == len(cells),
         "method": method,
-        "arithmetic": "floating-point bounds, with no directed-rounding proof, on the model as a real function",
+        "arithmetic": f"the lower bounds are floating-point; certified cells are checked for {covered} arithmetic",
         "certified_count": count,
         "total_boxes": len(cells),
         "certified_fraction": count / len(cells),
