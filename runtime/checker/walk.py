@@ -22,7 +22,7 @@ _FORMATS = {
     "float32": (2.0**-24, 2.0**-100, 2.0**127),
     "float64": (2.0**-53, 1e-290, _HUGE),
 }
-_CHUNK_ENTRIES, _FEWEST_ROWS = 1 << 17, 192
+_CHUNK_ENTRIES, _FEWEST_ROWS = 1 << 16, 192
 _SLOPE_RATE, _SLOPE_DECAY = 3.0, 0.75
 
 
@@ -104,7 +104,7 @@ class Walk:
         order, count = np.argsort(self._positions[source], kind="stable"), own.shape[2]
         width = max(other.size for other in self.network.steps[: source + 1])
         first = np.where(own[LOWER] + own[UPPER] > 0, 1.0, -1.0)
-        is_small = width * step.size * count <= 4 * _CHUNK_ENTRIES
+        is_small = width * step.size * count <= 2 * _CHUNK_ENTRIES
         for signs in [np.stack([first, -first])] if is_small else [first[None], -first[None]]:
             wanted = np.isfinite(own[NOISE]) & (own[UPPER] - own[LOWER] > 4 * own[NOISE])
             if step.kind == "relu":
