@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,12 +16,14 @@ from propc.runtime.checker.claims import Claim
 from propc.runtime.checker.curves import CURVES
 from propc.runtime.checker.network import Network, Nonlinear, lowered
 from propc.runtime.checker.slopes import SlopeAudit, difference_rows
+from propc.runtime.checker.steps import Tighten
 from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Arithmetic
 
 if TYPE_CHECKING:
     from propc.compiler.system import Models, System
 
+_WORTH_NUMBA = 800  # Domains.
 _WEAKEST_FIRST: list[Arithmetic] = ["real", "float64", "float32"]  # Each allows for all errors of those before.
 
 
@@ -93,6 +96,8 @@ class Subject:
                 try:
                     with np.errstate(all="ignore"):
                         audit = self.audit(proof.roots, proof.arithmetic, proof.by_slopes)
+                        tightened = sum(step.domains.size for step in proof.steps if isinstance(step, Tighten))
+                        audit.walk.is_compiled = tightened > _WORTH_NUMBA or "numba" in sys.modules
                         for step in proof.steps:
                             audit.apply(step)
                         np.maximum.at(floors, proof.roots, audit.result())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from propc.runtime.clock import Deadline
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Arithmetic
 
+if TYPE_CHECKING:
+    from propc.runtime.checker.chains import Chain
+
 TINY = 1e-100  # Taken off every bound in floats, for the checker's own underflow.
 _HUGE = 1e200
 _FORMATS = {
@@ -23,7 +27,7 @@ _FORMATS = {
     "float64": (2.0**-53, 1e-290, _HUGE),
 }
 _CHUNK_ENTRIES, _FEWEST_ROWS = 1 << 16, 192
-_SLOPE_RATE, _SLOPE_DECAY = 3.0, 0.75
+_SMALL_STEP = 128
 
 
 class Effort(NamedTuple):
@@ -32,10 +36,14 @@ class Effort(NamedTuple):
     passes: int  # 0 for intervals alone. Each pass after the first improves the slopes.
     on_stable: bool = False  # Whether to bound active ReLUs too, which lessens the noise.
 
+    def rates(self) -> Floats:
+        return np.asarray((3.0 if self.passes < 4 else 1.0) * 0.75 ** np.arange(self.passes - 1))
+
 
 class Walk:
     def __init__(self, network: Network, arithmetic: Arithmetic, exactly: bool = False) -> None:
         self.network, (unit, floor, limit) = network, _FORMATS[arithmetic]
+        self.is_compiled = False  # Whether there are enough domains to repay loading numba.
         terms = sum(s.size * (1 + len(s.sources)) + getattr(s, "roundings", 0) for s in network.steps)
         self.rounding = Rounding(unit, (terms + 64) * 2.0**-50, floor, limit)
         if exactly:
@@ -100,32 +108,46 @@ class Walk:
         effort: Effort,
         deadline: Deadline | None,
     ) -> None:
-        """Improve the ends in `own`. The end that may show a ReLU to be stable goes first, and may spare the other."""
-        order, count = np.argsort(self._positions[source], kind="stable"), own.shape[2]
-        width = max(other.size for other in self.network.steps[: source + 1])
-        first = np.where(own[LOWER] + own[UPPER] > 0, 1.0, -1.0)
-        is_small = width * step.size * count <= 2 * _CHUNK_ENTRIES
-        for signs in [np.stack([first, -first])] if is_small else [first[None], -first[None]]:
+        """Improve the ends in `own`. In a large step, the end that may show a ReLU to be stable goes first."""
+        first = (own[LOWER] + own[UPPER] > 0) == np.array([True, False])[:, None, None]
+        for sides in [first | True] if step.size <= _SMALL_STEP else [first, ~first]:
             wanted = np.isfinite(own[NOISE]) & (own[UPPER] - own[LOWER] > 4 * own[NOISE])
             if step.kind == "relu":
                 wanted &= (own[UPPER] > 0) & ((own[LOWER] < 0) | effort.on_stable)
-            # Each domain's wanted elements come first, in `order`. Others fill up its last chunk.
-            counts, ranked = wanted.sum(axis=0), order[np.argsort(~wanted[order], axis=0, kind="stable")]
-            stop = 0
-            while len(domains := np.flatnonzero(counts > stop)) and not (deadline and deadline.passed):
-                room = max(_FEWEST_ROWS // len(domains), _CHUNK_ENTRIES // (width * len(domains) * len(signs)), 2)
-                picks = ranked[stop : (stop := min(stop + room, counts.max())), domains]
-                sign, picks = np.concatenate(signs[:, picks, domains]), np.tile(picks, (len(signs), 1))
-                elements, places = np.unique(picks, return_inverse=True)
-                objective = np.zeros((len(elements), *picks.shape))
-                objective[places.reshape(picks.shape), *np.indices(picks.shape, sparse=True)] = sign
-                earlier = table if len(domains) == count else table[:, : step.first].take(domains, axis=2)
-                bounds = _climb(Pass.of(self.network, earlier, alive, source, elements), objective, effort.passes)
-                bounds = bounds - own[NOISE, picks, domains] - TINY
-                for end, side, better in ((LOWER, 1, np.maximum), (UPPER, -1, np.minimum)):
-                    k, d = np.nonzero((sign == side) & np.isfinite(bounds))
-                    at = end, picks[k, d], domains[d]
-                    own[at] = better(own[at], side * bounds[k, d])
+            bounds, rates = np.full(sides.shape, -np.inf), effort.rates()
+            if self.is_compiled and (chain := self._chain) and step.first in chain.firsts[:-1]:
+                from propc.runtime.checker.chains import substitute
+
+                substitute(chain, int(np.searchsorted(chain.firsts, step.first)), table, wanted, rates, bounds)
+            else:
+                for picks, domains, side in self._chunks(source, sides & wanted):
+                    if deadline and deadline.passed:
+                        break
+                    elements, places = np.unique(picks, return_inverse=True)
+                    objective = np.zeros((len(elements), *picks.shape))
+                    objective[places.reshape(picks.shape), *np.indices(picks.shape, sparse=True)] = 1 - 2 * side
+                    earlier = table if len(domains) == table.shape[2] else table[:, : step.first].take(domains, axis=2)
+                    backward = Pass.of(self.network, earlier, alive, source, elements)
+                    bounds[side, picks, domains] = _climb(backward, objective, rates)
+            bounds = np.where(sides & wanted & np.isfinite(bounds), bounds - own[NOISE] - TINY, -np.inf)
+            own[LOWER], own[UPPER] = np.fmax(own[LOWER], bounds[LOWER]), np.fmin(own[UPPER], -bounds[UPPER])
+
+    def _chunks(self, source: int, wanted: Bools) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Elements, domains and sides, to be bounded together. Unwanted ones fill up a domain's last chunk."""
+        order = np.argsort(self._positions[source], kind="stable")
+        width = max(step.size for step in self.network.steps[: source + 1])
+        ranked = np.argsort(~wanted[:, order].swapaxes(0, 1).reshape(2 * len(order), -1), axis=0, kind="stable")
+        counts, stop = wanted.sum(axis=(0, 1)), 0
+        while len(domains := np.flatnonzero(counts > stop)):
+            room = max(_FEWEST_ROWS // len(domains), _CHUNK_ENTRIES // (width * len(domains)), 4)
+            places, side = np.divmod(ranked[stop : (stop := min(stop + room, counts.max())), domains], 2)
+            yield order[places], domains, side
+
+    @cached_property
+    def _chain(self) -> Chain | None:
+        from propc.runtime.checker.chains import as_chain
+
+        return as_chain(self.network)
 
     @cached_property
     def _roundings(self) -> list[int]:
@@ -165,14 +187,14 @@ class Walk:
         return found
 
 
-def _climb(backward: Pass, objective: Floats, passes: int) -> Floats:
-    table, best = backward.table, np.full(objective.shape[1:], -np.inf)
-    slopes, rate = table[DEFAULT], _SLOPE_RATE if passes < 4 else 1.0
-    for remaining in reversed(range(passes if (table[LEAST] < table[MOST]).any() else 1)):
-        result = backward.run(objective, slopes)
-        best = np.fmax(best, result.bounds)
-        if remaining:
-            change = backward.worst_point(result, slopes)[0] * (rate / (table[UPPER] - table[LOWER] + TINY))
-            change *= backward.weights(result) > 0
-            slopes, rate = (slopes + change).clip(table[LEAST], table[MOST]), rate * _SLOPE_DECAY
+def _climb(backward: Pass, objective: Floats, rates: Floats) -> Floats:
+    table = backward.table
+    slopes = table[DEFAULT]
+    best = (result := backward.run(objective, slopes)).bounds
+    for rate in rates if (table[LEAST] < table[MOST]).any() else ():
+        change = backward.worst_point(result, slopes)[0]
+        change *= rate / (table[UPPER] - table[LOWER] + TINY)
+        change *= backward.weights(result) > 0
+        slopes = (slopes + change).clip(table[LEAST], table[MOST])
+        best = np.fmax(best, (result := backward.run(objective, slopes)).bounds)
     return best

@@ -119,7 +119,7 @@ class Prover:
             from propc.runtime.search.splitting import Splitting
 
             load_kernel()
-            self._kernel = Splitting(problem)
+            self._kernel, self._branching.audit.walk.is_compiled = Splitting(problem), True
         started, kernel, before = perf_counter(), self._kernel, self._kernel.boxes_bounded
         exploring = self._held & (kernel.open_boxes > 0) & (self._boxes_left > 0)
         probes = kernel.step(exploring) if exploring.any() and not kernel.is_exhausted else None
