@@ -161,11 +161,13 @@ def certify(
     progress: bool = False,
     input_shape: Sequence[int] | None = None,
     device: str = "cpu",
+    solver: str | None = None,
+    solver_files: StrPath | None = None,
 ) -> Report:
     """Prove each requirement or find a counterexample. `model` is ONNX or a torch module, or those by name."""
     from propc.runtime.search.decide import Options
 
-    options = Options(attack, device=str(device))
+    options = Options(attack, False, str(device), solver, solver_files)
     if not isinstance(spec, Compilable):
         return run_search(partial(load, spec), model, Deadline(timeout), options, progress, input_shape)
     deadline, compiled = Deadline(timeout), spec.compiled_for(model, input_shape)
@@ -199,7 +201,7 @@ def run_search(
     from propc.compiler.system import Models
     from propc.progress import search_bar
     from propc.report import Report
-    from propc.runtime.search.decide import decide
+    from propc.runtime.outside.handover import decide_and_hand_over
     from propc.runtime.search.outcomes import Progress
 
     entries: list[Progress] = []
@@ -207,7 +209,9 @@ def run_search(
 
     def job() -> None:
         opened.append(open_spec())
-        decide(opened[0].compiled, Models(opened[0].compiled, model, input_shape), entries, deadline, options)
+        decide_and_hand_over(
+            opened[0].compiled, Models(opened[0].compiled, model, input_shape), entries, deadline, options
+        )
 
     with search_bar(entries, show_progress) as tick:
         deadline.run(job, tick)

@@ -9,7 +9,7 @@ from decimal import ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from propc.speclang.files import StrPath, write_atomically
 from propc.speclang.numbers import Floats
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Arithmetic, Signature, Spec, Tensor, scalings
+
+if TYPE_CHECKING:
+    from propc.runtime.outside.ask import SolverResult
 
 _MOST_LISTED = 24  # Properties, requirements or values. Past this, the text gives counts and the first few.
 
@@ -142,6 +145,11 @@ class RequirementReport:
     def allowances(self) -> tuple[str, ...]:
         """The functions whose accuracy in the runtime the proof assumes."""
         return self._verdict.allowances
+
+    @property
+    def solver_result(self) -> SolverResult | None:
+        """What an outside solver said, if one was asked."""
+        return self._verdict.outside
 
     @property
     def reason(self) -> str:

@@ -18,6 +18,7 @@ from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable, PropertySpec
 from propc.runtime.bounds.propagation import method_named
+from propc.runtime.search.decide import Options
 from propc.runtime.training import checkpoints
 from propc.runtime.training.cells import BoxDataset, Cells, DatasetCells, Partition
 from propc.runtime.training.certification import certify_cells, refined
@@ -199,8 +200,11 @@ class PropertyModelWrapper:
         *,
         refine: bool = False,
         properties: Compilable | Iterable[Compilable] | None = None,
+        solver: str | None = None,
     ) -> dict[str, Any]:
         """Bound every cell afresh. With `complete`, the search gets `timeout` seconds for each that stays open."""
+        if solver is not None and not complete:
+            raise PropcError("a `solver` goes with `complete=True`")
         if complete and not timeout > 0:
             raise PropcError(f"`timeout` must be positive, not {timeout}")
         if (
@@ -222,7 +226,8 @@ class PropertyModelWrapper:
                 cells.targets, trained.splits if properties is None and isinstance(trained, Partition) else ()
             )
             cells = refined(cells, chosen, size, self._settings) if refine else cells
-        report = certify_cells(cells, models, chosen, size, timeout if complete else None, arithmetic)
+        options = Options(is_query=True, solver=solver, solver_files=results_path)
+        report = certify_cells(cells, models, chosen, size, timeout if complete else None, arithmetic, options)
         if results_path is not None:
             _make_folder(Path(results_path))
             write_atomically({Path(results_path, "report.json"): json.dumps(report, indent=1).encode()})

@@ -24,6 +24,10 @@ class Deadline:
         return monotonic() - self._started
 
     @property
+    def left(self) -> float:
+        return max(0.0, self._end - monotonic())
+
+    @property
     def passed(self) -> bool:
         return monotonic() >= self._end
 

@@ -55,8 +55,8 @@ def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -
         if output_semantics == "safe":
             raise PropcError(f"{source.name} computes in {arithmetic}, which cannot be read with safe semantics")
         replay = partial(meets_assertions, terms, written, np.dtype(arithmetic).type)
-        error = rounding_error(terms, written, np.dtype(arithmetic).type)
-        properties = tuple(replace(prop, rounding_error=error) for prop in properties)
+        slack = rounding_error(terms, written, np.dtype(arithmetic).type)
+        properties = tuple(replace(prop, rounding_error=slack) for prop in properties)
     return Spec(properties, arithmetic, terms.spellings, vnnlib_version=declarations.version, replay=replay)
 
 

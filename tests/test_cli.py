@@ -21,7 +21,7 @@ def test_the_controller_compiles_and_certifies_from_source_and_artifact(tmp_path
     np.testing.assert_allclose(run(tmp_path / "spec.onnx", y=y), np.hstack([y + 0.1, 0.1 - y]), atol=1e-7)
     results = [cli("certify", spec, "--model", MODEL) for spec in (SPEC, tmp_path / "spec.onnx")]
     assert [result.exit_code for result in results] == [0, 0]
-    assert all(result.stdout.count("  certified  y[") == 4 and "real-only" in result.stdout for result in results)
+    assert all(result.stdout.count("  certified  y[") == 4 and "float32" in result.stdout for result in results)
 
 
 def test_a_counterexample_is_shown_in_the_specs_names_and_units(tmp_path):

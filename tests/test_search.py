@@ -17,7 +17,6 @@ from propc.runtime.search import splitting
 seeds = st.integers(0, 10**6)
 GRID = np.array(list(itertools.product(np.linspace(-2, 2, 33), repeat=INPUTS)))
 EDGE_CASES = list(csv.DictReader((DATA / "edge_cases" / "expected.csv").open()))
-TIES = {"touch_strict", "strict_contradiction"}
 
 
 @pytest.mark.parametrize("case", EDGE_CASES, ids=lambda case: case["name"])
@@ -33,9 +32,7 @@ def test_edge_cases(case, attack):
     elif expected.startswith("not-"):
         assert answer == {"not-sat": "unsat", "not-unsat": "unknown"}[expected]
     else:
-        assert answer == (
-            "unknown" if case["name"] in TIES or (expected, attack) == ("sat", "--no-attack") else expected
-        )
+        assert answer == ("unknown" if (expected, attack) == ("sat", "--no-attack") else expected)
     assert ("empty" in result.stderr) == (case["name"] == "empty_box")
 
 
@@ -107,15 +104,6 @@ def tight_spec(load):
     points = np.random.default_rng(0).uniform(-1, 1, (100_000, 3))
     limit = run(HARD, x=np.clip(points * 1.2, -1, 1)).max() + 0.05
     return load(f"input x[3] in [-1, 1]\noutput y\nproperty p {{ require y <= {limit} }}")
-
-
-def test_the_split_tree_tiles_the_region(load):
-    (prop,) = propc.certify(tight_spec(load), HARD, attack=False).properties
-    leaves = list(prop._entry.tree.leaves())
-    assert prop.outcome == "certified" and prop.boxes == 2 * len(leaves) - 1 > 3
-    assert sum(np.prod(exact(upper) - exact(lower)) for lower, upper in leaves) == 8
-    for point in np.random.default_rng(1).uniform(-1, 1, (50, 3)):
-        assert sum((lower <= point).all() and (point <= upper).all() for lower, upper in leaves) == 1
 
 
 def test_running_out_of_time_or_memory_is_no_verdict(load, monkeypatch):

@@ -33,9 +33,6 @@ ARITHMETIC = click.option(
     "--arithmetic", type=click.Choice(["real", "float32", "float64"]), help="What a proof must cover."
 )
 ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
-DEVICE = click.option(
-    "--device", default="cpu", help="A torch device, such as `cuda`, for the search on large networks."
-)
 
 
 def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -80,6 +77,24 @@ def takes_spec(command: Command) -> Command:
         command(partial(load, spec, **{name: options.pop(name) for name in names}), **options)
 
     return with_spec
+
+
+def takes_search_options(command: Command) -> Command:
+    """Hands the command `options` for the search."""
+
+    @ATTACK
+    @click.option("--device", default="cpu", help="A torch device, such as `cuda`, for branch and bound.")
+    @click.option("--solver", metavar="TEXT", help="Hand what stays open to this solver.")
+    @click.option("--solver-files", type=FILE, help="A folder that keeps what the solver read and wrote.")
+    @wraps(command)
+    def with_options(*arguments: Any, **others: Any) -> None:
+        from propc.runtime.search.decide import Options
+
+        names = ("attack", "device", "solver", "solver_files")
+        options = Options(**{name: others.pop(name) for name in names})
+        command(*arguments, options=options, **others)
+
+    return with_options
 
 
 def deadline(timeout: float | None) -> Deadline:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from propc.cli.options import (
-    ATTACK,
-    DEVICE,
     FILE,
     UNDECIDED,
     VIOLATED,
     Opener,
     deadline,
     model_option,
+    takes_search_options,
     takes_spec,
 )
 from propc.runtime.clock import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from propc.runtime.search.decide import Options
 
 
 @click.command()
@@ -26,16 +29,14 @@ from propc.runtime.clock import DEFAULT_TIMEOUT
 @model_option("--model", True, "The ONNX network. Repeat it, with names, for a spec of several.")
 @click.option("--timeout", type=float, default=DEFAULT_TIMEOUT, show_default=True, help="In seconds; `inf` for none.")
 @click.option("--certificate", type=FILE, help="Write the proof here, if everything is certified.")
-@ATTACK
-@DEVICE
+@takes_search_options
 def certify(
-    open_spec: Opener, models: dict[str, str], timeout: float, certificate: Path | None, attack: bool, device: str
+    open_spec: Opener, models: dict[str, str], timeout: float, certificate: Path | None, options: Options
 ) -> None:
     """Prove that a network meets SPEC, or show a counterexample."""
     from propc.api import run_search
-    from propc.runtime.search.decide import Options
 
-    report = run_search(open_spec, models, deadline(timeout), Options(attack, device=device), True)
+    report = run_search(open_spec, models, deadline(timeout), options, True)
     click.echo(report)
     if certificate and report.certified:
         report.save_certificate(certificate)

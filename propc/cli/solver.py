@@ -6,7 +6,9 @@ import gc
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,10 +18,14 @@ from propc.cli.options import (
     Opener,
     deadline,
     model_option,
+    takes_search_options,
     takes_spec,
 )
 from propc.runtime.clock import Deadline
 from propc.speclang.errors import PropcError
+
+if TYPE_CHECKING:
+    from propc.runtime.search.decide import Options
 
 _LOWEST_OPSET = 7  # ONNX Runtime promises nothing for older ones.
 _NEED_NO_RULE = ("Constant", "ConstantOfShape", "Identity", "Shape", "Size")  # The importer folds these away.
@@ -36,15 +42,16 @@ _NEED_NO_RULE = ("Constant", "ConstantOfShape", "Identity", "Shape", "Size")  # 
     type=click.Path(path_type=Path, file_okay=False),
     help="Write a witness to this folder, as a TensorProto for each variable, and not to stdout.",
 )
-@ATTACK
-def verify(open_spec: Opener, models: dict[str, str], timeout: float | None, folder: Path | None, attack: bool) -> None:
+@takes_search_options
+def verify(
+    open_spec: Opener, models: dict[str, str], timeout: float | None, folder: Path | None, options: Options
+) -> None:
     """Answer the VNN-LIB query SPEC with sat, unsat, unknown or timed-out."""
     from propc.api import run_search
     from propc.notes import solver_notes
     from propc.queries import serialise_assignment, solver_output
-    from propc.runtime.search.decide import Options
 
-    report = run_search(open_spec, models, deadline(timeout), Options(attack, is_query=True), True)
+    report = run_search(open_spec, models, deadline(timeout), replace(options, is_query=True), True)
     if folder:
         serialise_assignment(report, folder)
     click.echo(solver_output(report, with_witness=not folder))

@@ -51,10 +51,10 @@ def draw(step: Nonlinear, table: Array, rounding: Rounding) -> tuple[Array, Arra
 
 def _relu(own: Array, rounding: Rounding) -> tuple[Array, Array]:
     lower, upper = own[LOWER], own[UPPER]
-    unstable, one = ~((lower >= 0) | (upper <= 0)), Fraction(1) if own.dtype == object else 1.0
+    unstable = ~((lower >= 0) | (upper <= 0))
     own[LEAST], own[MOST] = np.where(lower >= 0, 1, 0), np.where(unstable | (lower >= 0), 1, 0)
     own[DEFAULT] = np.where(upper > -lower, own[MOST], own[LEAST])
-    chord = upper / np.where(unstable, upper - lower, one)
+    chord = upper / np.where(unstable, upper - lower, 1)
     # Any slope will do, since relu is convex and the line is lifted above both ends.
     own[ABOVE] = slope = np.where(unstable, _simplest(chord) if own.dtype == object else chord, own[LEAST])
     own[CEILING] = np.where(unstable, np.maximum(-slope * lower, (1 - slope) * upper) * (1 + rounding.own), 0)

@@ -32,7 +32,7 @@ def both_ways(formula: Formula) -> tuple[Formula, Formula]:
 
 
 def _joined(kind: type[And] | type[Or], terms: Iterable[Formula]) -> Formula:
-    flat = dict.fromkeys(part for term in terms for part in (term.terms if isinstance(term, kind) else [term]))  # type: ignore[union-attr]
+    flat = dict.fromkeys(part for term in terms for part in (term.terms if isinstance(term, kind) else [term]))
     return next(iter(flat)) if len(flat) == 1 else kind(tuple(flat))
 
 

@@ -60,7 +60,7 @@ class Subject:
     @cached_property
     def has_differences(self) -> bool:
         models, orders = self.system.models, self.system.orders
-        is_twice = len(models) == 2 and models[0] is models[1] and np.array_equal(*orders)
+        is_twice = len(models) == 2 and models[0] is models[1] and np.array_equal(orders[0], orders[1])
         return is_twice and np.array_equal(orders[0], np.sort(orders[0])) and bool(difference_rows(self.claim))
 
     @cached_property

@@ -71,7 +71,8 @@ class Attempts:
             for node, own in zip(nodes, is_open, strict=True)
             for clause in {c for goal in np.flatnonzero(node.goals) for c in self._clauses_of[goal].tolist() if own[c]}
         ]
-        room, left = max(1, min(_MOST_COLUMNS, MOST_ENTRIES // 2 // self._audit.walk.network.variables)), {}
+        room = max(1, min(_MOST_COLUMNS, MOST_ENTRIES // 2 // self._audit.walk.network.variables))
+        left: dict[int, tuple[float, int]] = {}
         for part in (pairs[start : start + room] for start in range(0, len(pairs), room)):
             if self._audit.deadline and self._audit.deadline.passed:
                 break

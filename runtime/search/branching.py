@@ -133,7 +133,7 @@ class Branching:
         goals &= ~proved & self.wanted[roots]
         for node, own in zip(nodes, goals, strict=True):
             node.goals = own
-        is_open = goals.any(axis=1).tolist()
+        is_open = [bool(own.any()) for own in goals]
         done = [node for node, stays in zip(nodes, is_open, strict=True) if not stays]
         self.audit.apply(Close(domains_of(done)))
         self.share_closed += sum(node.share for node in done)

@@ -22,6 +22,7 @@ from propc.runtime.search.search import Search
 from propc.runtime.search.sweep import Sweep
 from propc.runtime.search.task import Task
 from propc.speclang.errors import PropcError
+from propc.speclang.files import StrPath
 from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Bools
 
@@ -36,6 +37,8 @@ class Options:
     attack: bool = True
     is_query: bool = False  # Stop at the first witness, and take an empty region as proved, not as an error.
     device: str = "cpu"
+    solver: str | None = None  # For what stays open, with a folder that keeps its files.
+    solver_files: StrPath | None = None
 
 
 def decide(spec: CompiledSpec, models: Models, progress: list[Progress], deadline: Deadline, options: Options) -> None:

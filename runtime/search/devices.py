@@ -33,7 +33,9 @@ def _to_torch(device: str, array: Any) -> Any:
         return torch.as_tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=device)
     entries = array.tocoo()
     places, values = np.stack([entries.row, entries.col]).astype(np.int64), entries.data.astype(np.float32)
-    return torch.sparse_coo_tensor(places, values, array.shape, device=device, check_invariants=False).coalesce()
+    return torch.sparse_coo_tensor(
+        torch.tensor(places), values, array.shape, device=device, check_invariants=False
+    ).coalesce()
 
 
 def _to_float32(array: Any) -> Any:

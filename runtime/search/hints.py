@@ -67,7 +67,7 @@ class Columns:
 
     def _by_clause(self, mixes: Array, columns: Ints) -> Array:
         places = self._places[:, columns]
-        return np.append(mixes, np.zeros((1, len(columns))), axis=0)[places, np.arange(len(columns))]
+        return np.take_along_axis(np.append(mixes, np.zeros((1, len(columns))), axis=0), places, axis=0)
 
     def bound(self, hints: Hints) -> tuple[Floats, Floats, Result]:
         """The bounds, what they give away for rounding, and the pass's result."""

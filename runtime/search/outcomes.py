@@ -1,8 +1,10 @@
 """What a search has found."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from propc.compiler.compiled import CompiledProperty
 from propc.runtime.checker.audit import Audit
@@ -12,6 +14,9 @@ from propc.runtime.checker.subject import Subject
 from propc.runtime.search.witness import Witness
 from propc.speclang.numbers import Ints
 from propc.speclang.spec import Arithmetic
+
+if TYPE_CHECKING:
+    from propc.runtime.outside.ask import SolverResult
 
 Outcome = Literal["certified", "violated", "unknown", "timeout"]
 WORST_FIRST: tuple[Outcome, ...] = ("violated", "timeout", "unknown", "certified")
@@ -33,6 +38,7 @@ class Verdict:
     reason: str = ""
     arithmetic: Arithmetic | None = None  # What the proof covers.
     allowances: tuple[str, ...] = ()  # The functions whose accuracy it assumes.
+    outside: SolverResult | None = None
 
 
 class Evidence:

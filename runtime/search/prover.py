@@ -59,7 +59,7 @@ class Prover:
 
     def margins(self, goals: Bools) -> Floats:
         """By requirement, as the checker has them: zero or more where proved. Only finished `goals` are looked up."""
-        searches = [self._branching, *([self._slopes] if self._slopes else [])]
+        searches: list[Branching | SlopeSearch] = [self._branching, *([self._slopes] if self._slopes else [])]
         finished = np.any([~search.open_domains.any(axis=0) for search in searches], axis=0)
         if not (goals & self._task.lowest(finished)).any():
             return np.full(len(goals), -np.inf)
@@ -105,7 +105,9 @@ class Prover:
     def _branch(self) -> Probes | None:
         branching, before = self._branching, self._branching.spent.sum()
         probes = branching.step()
-        self._domains_left -= ~self._task.lowest(~branching.unprovable.any(axis=0)) * (branching.spent.sum() - before)
+        self._domains_left -= ~self._task.lowest(np.all(~branching.unprovable, axis=0)) * (
+            branching.spent.sum() - before
+        )
         if not (probes and (problem := self._problem)):
             return None
         outside = np.maximum(problem.lower - probes.points[:, None], probes.points[:, None] - problem.upper).max(axis=2)

@@ -35,7 +35,7 @@ def input_scores(columns: Columns, costs: Floats, inputs: int) -> Floats:
     table, slot = backward.table, backward.stages[-1].slots[0]
     widths = (table[UPPER, slot] - table[LOWER, slot])[:, 0]
     free = np.flatnonzero(widths.max(axis=1) > 1e-9 * widths.max())
-    moves, shares = {0: (np.arange(len(widths))[:, None] == free)[:, :, None] * widths[:, None]}, 0.0
+    moves, shares = {0: (np.arange(len(widths))[:, None] == free)[:, :, None] * widths[:, None]}, np.zeros(1)
 
     def shared(move: Floats, cost: Floats) -> Floats:
         move = np.abs(move)

@@ -13,7 +13,8 @@ from propc.compiler.system import Models
 from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.propagation import Method
 from propc.runtime.clock import Deadline
-from propc.runtime.search.decide import Options, decide
+from propc.runtime.outside.handover import decide_and_hand_over
+from propc.runtime.search.decide import Options
 from propc.runtime.search.outcomes import Progress, Verdict, worst
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.witness import Witnesses
@@ -64,21 +65,25 @@ def refined(cells: Partition, method: Method, batch_size: int, limits: Refinemen
             return cells
 
 
-def _search(spec: CompiledSpec, models: Models, timeout: float) -> list[list[Verdict]]:
+def _search(spec: CompiledSpec, models: Models, timeout: float, options: Options) -> list[list[Verdict]]:
     progress: list[Progress] = []
     deadline = Deadline(timeout)
-    deadline.run(lambda: decide(spec, models, progress, deadline, Options(is_query=True)))
+    deadline.run(lambda: decide_and_hand_over(spec, models, progress, deadline, options))
     return [entry.verdicts for entry in progress] or [[]] * spec.properties[0].member_count
 
 
-def _left_open(spec: CompiledSpec, models: Models, timeout: float | None) -> dict[str, Any]:
+def _left_open(spec: CompiledSpec, models: Models, timeout: float | None, options: Options) -> dict[str, Any]:
     """On one cell that its bounds do not prove. With a `timeout`, the search decides it."""
     if timeout is None:
         found = _witness_at_a_glance(spec, models)
         return {"outcome": "violated" if found else "unknown", "decided_by": "bounds", "witness": found}
-    (verdicts,) = _search(spec, models, timeout)
+    (verdicts,) = _search(spec, models, timeout, options)
     witness = next((verdict.witness.model_input.tolist() for verdict in verdicts if verdict.witness), None)
-    return {"outcome": worst(verdict.outcome for verdict in verdicts), "decided_by": "search", "witness": witness}
+    cell: dict[str, Any] = {"outcome": worst(v.outcome for v in verdicts), "decided_by": "search", "witness": witness}
+    if said := next((verdict.outside for verdict in verdicts if verdict.outside), None):
+        cell["solver"] = {"name": said.solver, "answer": said.answer, "reason": said.reason}
+        cell["solver"] |= {"graph_sha256": said.graph_sha256, "folder": said.folder and str(said.folder)}
+    return cell
 
 
 def _on_cells(draw: Draw, places: Ints, is_own_box: bool, arithmetic: Arithmetic | None) -> CompiledSpec:
@@ -115,7 +120,13 @@ def _witness_at_a_glance(spec: CompiledSpec, models: Models) -> list[float] | No
 
 
 def certify_cells(
-    own: Cells, models: Models, method: Method, batch_size: int, timeout: float | None, arithmetic: Arithmetic | None
+    own: Cells,
+    models: Models,
+    method: Method,
+    batch_size: int,
+    timeout: float | None,
+    arithmetic: Arithmetic | None,
+    options: Options,
 ) -> dict[str, Any]:
     """A cell whose bounds are positive counts as certified once the checker has accepted a proof on it."""
     cells, lowest, is_dataset, covered = [], np.inf, isinstance(own, DatasetCells), arithmetic
@@ -127,7 +138,12 @@ def certify_cells(
         covered = covered or ("float32" if target.system.net.dtype == np.float32 else "float64")
         positive, proved = np.flatnonzero(_clearances(draw, margins) > 0), set()
         if len(positive):
-            found = _search(_on_cells(draw, positive, is_dataset, arithmetic), models, _CHECK_SECONDS * len(positive))
+            found = _search(
+                _on_cells(draw, positive, is_dataset, arithmetic),
+                models,
+                _CHECK_SECONDS * len(positive),
+                Options(is_query=True),
+            )
             proved = {
                 p for p, vs in zip(positive.tolist(), found, strict=True) if worst(v.outcome for v in vs) == "certified"
             }
@@ -140,7 +156,8 @@ def certify_cells(
                 cells.append(cell | {"outcome": "certified", "decided_by": "bounds", "witness": None})
             else:
                 cells.append(
-                    cell | _left_open(_on_cells(draw, np.array([place]), is_dataset, arithmetic), models, timeout)
+                    cell
+                    | _left_open(_on_cells(draw, np.array([place]), is_dataset, arithmetic), models, timeout, options)
                 )
     count = sum(cell["outcome"] == "certified" for cell in cells)
     return {
