@@ -125,7 +125,8 @@ def test_a_float32_query_rounds_its_literals_and_its_arithmetic(load):
     absorbed = "(assert (> (+ Y_f[0] 16777216.0) 16777216.0))"
     assert outcome("real", absorbed) == "violated"
     assert outcome("float32", absorbed) == "unknown"
-    assert outcome("float32", "(assert (>= Y_f[0] 1.0))") == "unknown"
+    assert outcome("float32", "(assert (>= Y_f[0] 1.0))") == "certified"
+    assert outcome("float32", "(assert (>= (+ Y_f[0] Y_f[0]) 1.0))") == "certified"
     assert outcome("float32", "(assert (>= Y_f[0] 1.0))", arithmetic="real") == "certified"
     with pytest.raises(propc.PropcError, match="about float64"):
         outcome("float64", absorbed)

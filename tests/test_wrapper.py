@@ -315,7 +315,15 @@ def test_batches_of_one_leave_the_statistics_alone():
     assert model[0].running_mean.tolist() == [5, 5]
 
 
-def test_a_float32_claim_is_not_certified_by_real_bounds(load):
-    spec = load("arithmetic float32\ninput x[2] in [0, 1]\noutput y\nproperty p { require y < 9 }")
-    with pytest.raises(propc.PropcError, match="asks for float32"):
-        controller(spec=spec, model=linear([1.0, 0.0]))[0].certify_properties()
+def test_cells_are_certified_for_the_arithmetic_of_the_spec(load):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    with torch.no_grad():
+        model[0].weight.fill_(1), model[0].bias.fill_(2.0**24)
+    text = "input x in [0.25, 0.75]\noutput y\nproperty p { require y <= 16777216.875 }"
+
+    def report(**options):
+        wrapper = propc.PropertyModelWrapper(model, (1,), load(text, **options), torch.nn.MSELoss(), 1)
+        return wrapper.certify_properties()
+
+    assert report(arithmetic="real")["certified"] and "real" in report(arithmetic="real")["arithmetic"]
+    assert not report()["certified"] and report()["minimum_lower_bound"] == 0.125
