@@ -10,6 +10,7 @@ import propc
 from propc.compiler.layers import fold_layers
 from propc.compiler.model import Model
 from propc.compiler.onnx_import.walk import RULES
+from propc.compiler.system import Models
 
 RANDOM = np.random.default_rng(0)
 W = {name: RANDOM.normal(size=shape) for name, shape in {"m33": (3, 3), "m34": (3, 4), "m42": (4, 2), "v3": 3}.items()}
@@ -101,6 +102,29 @@ def test_a_wrong_import_is_caught_by_onnx_runtime(load, monkeypatch):
     monkeypatch.setitem(RULES, "Div", RULES["Mul"])
     with pytest.raises(propc.PropcError, match="differs from the original"):
         propc.certify(load(SPEC), graph([("Div", "x positive", "y")], ROW, W))
+
+
+@pytest.mark.parametrize("last", ["Relu", "Sign", "Floor", "Softmax"])
+def test_rounding_in_a_deep_net_raises_no_alarm(load, last):
+    nodes = [node for k in range(40) for node in [("MatMul", f"h{k} w", f"z{k}"), ("Tanh", f"z{k}", f"h{k + 1}")]]
+    nodes += [("Mul", "h40 large", "wide"), ("Add", "wide tenth", "more"), ("Sub", "more wide", "d")]
+    # `rest` is nothing but rounding error.
+    nodes += [("Sub", "d tenth", "rest"), (last, "rest", "y")]
+    model = graph(nodes, {"h0": [1, 3]}, {"w": W["m33"], "large": 1000.0, "tenth": 0.1})
+    spec = load(SPEC).compiled_for(model)
+    system = Models(spec, model).system(spec.properties[0].signature)
+    system.check_import(np.random.default_rng(0).normal(size=(50, 3)))
+    assert system.net.dtype is np.float32
+
+
+def test_a_system_keeps_what_is_inexact_or_assumed(load):
+    model = graph([("Cos", "v3", "c"), ("Div", "x positive", "h"), ("Add", "h c", "y")], ROW, W)
+    spec = load(SPEC).compiled_for(model)
+    signature = spec.properties[0].signature
+    lowered = Models(spec, model).system(signature, np.array([0, 0, 2])).net
+    assert lowered.assumed == ("Cos",)
+    assert len(lowered.inexact) == 1
+    assert lowered.inexact.keys() <= lowered.weights.keys()
 
 
 def test_gzipped_models_and_external_weights_load(load, tmp_path):

@@ -153,6 +153,26 @@ def test_operators(name):
     assert_lowered(GRAPHS[name], {"x": [1, 2, 3, 4]}, W)
 
 
+@given(
+    st.sampled_from(["ArgMax", "ArgMin"]), st.integers(-3, 2), st.integers(0, 1), st.integers(0, 1), st.integers(0, 99)
+)
+def test_classes_are_picked_compared_and_counted_exactly_even_on_ties(operator, axis, keepdims, last, seed):
+    nodes = [
+        (operator, "x", "class", {"axis": axis, "keepdims": keepdims, "select_last_index": last}),
+        ("OneHot", "class depth pair", "hot", {"axis": 1}),
+        ("Cast", "label", "wanted", {"to": 7}),
+        ("Equal", "class wanted", "same"),
+        ("Cast", "same", "ones", {"to": 7}),
+        ("ReduceSum", "ones", "count"),
+        ("Cast", "count", "y", {"to": 1}),
+    ]
+    inputs = {"x": [2, 3, 4], "label": [1]}
+    model = Model(graph(nodes, inputs, {"depth": 3, "pair": [-1.0, 4.0]}, outputs=("y", "hot")), "m")
+    points = np.random.default_rng(seed).integers(-3, 5, (8, 25)) / 2
+    expected = np.array([model.run(point) for point in points])
+    np.testing.assert_array_equal(Evaluator(model.net, np.float64).forward(points.T)[0].T, expected)
+
+
 def test_attributes_of_old_opsets():
     nodes = [("Clip", "x", "c", {"min": -0.5}), ("Pad", "c", "p", {"pads": W["pads"], "value": 2.0})]
     assert_lowered([*nodes, ("Upsample", "p", "y", {"scales": [1.0, 1, 2, 2]})], {"x": [1, 2, 3, 4]}, opset=8)
@@ -192,6 +212,11 @@ def test_the_error_of_a_folded_constant_is_recorded(nodes, roundings, assumed):
     assert (max(lowered.inexact.values(), default=0), lowered.assumed) == (roundings, assumed)
 
 
+def test_the_torch_walk_names_what_it_cannot_bound():
+    with pytest.raises(propc.PropcError, match="no bounds for the function `tanh`"):
+        torch_bounds(graph([("Tanh", "x", "y")], {"x": [1]}), np.zeros((1, 1)), np.ones((1, 1)), np.eye(1), "IBP")
+
+
 def test_a_reciprocal_stands_for_the_real_one():
     assert not assert_lowered([("Div", "x half", "y")], {"x": [1]}, W).inexact
     lowered = assert_lowered([("Div", "x three", "y")], {"x": [1]}, W)
@@ -212,6 +237,10 @@ def test_a_cast_to_float32_rounds():
     [
         ([("Resize", "x none scales", "y", {"mode": "linear"})], "attribute `mode` is linear"),
         ([("ScatterND", "x places update", "y", {"reduction": "add"})], "attribute `reduction` is add"),
+        ([("Relu", "x", "r"), ("Cast", "r", "i", {"to": 7}), ("Cast", "i", "y", {"to": 1})], "`to` is int64"),
+        ([("Cast", "x", "i", {"to": 6}), ("Cast", "i", "y", {"to": 1})], "may exceed"),
+        ([("ArgMax", "x", "i", {"axis": 3}), ("Add", "i i", "q"), ("Cast", "q", "y", {"to": 1})], "with integers"),
+        ([("Equal", "x row", "e"), ("Cast", "e", "y", {"to": 1})], "not known to hold whole numbers"),
         ([("Pow", "x high", "y")], "exponent is 0.69"),
         ([("Conv", "x x", "y")], "weight depends on the input"),
         ([("Div", "x zero", "y")], "divides by zero"),
@@ -230,7 +259,7 @@ def test_refusals_say_why(nodes, reason):
 def test_the_smallest_model_of_each_family(family):
     path = min(CORPUS.glob(f"instances/{family}/onnx/**/*.onnx*"), key=lambda path: path.stat().st_size)
     model = Model(read_onnx(path), family)
-    if family in ("cctsdb_yolo", "carvana_unet"):
+    if family == "cctsdb_yolo":
         with pytest.raises(net.NoRule):
             _ = model.net
         return

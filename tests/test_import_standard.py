@@ -16,8 +16,8 @@ from propc.compiler.net import NoRule
 from propc.compiler.onnx_import.moves import MOVED
 from propc.compiler.onnx_import.walk import RULES
 
-# The cases of these do not compute on a float32 first input.
-OPERATORS = sorted((RULES.keys() | MOVED.keys()) - {"Cast", "Trilu", "Where"})
+# The cases of these need a first input that is not float32, or holds whole numbers.
+OPERATORS = sorted((RULES.keys() | MOVED.keys()) - {"Cast", "Equal", "OneHot", "Trilu", "Where"})
 NEWEST_IR, NEWEST_OPSET = 10, 22  # ONNX writes its cases for versions that ONNX Runtime may not know yet.
 REFUSED = "`mode`|`reduction`|training|exponent|spatial axes|`dilations`|empty tensor|the output|not finite"
 

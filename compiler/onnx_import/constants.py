@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from propc.compiler.onnx_import.builder import Builder
-from propc.compiler.onnx_import.values import Known
+from propc.compiler.onnx_import.values import LARGEST_WHOLE, Known
 from propc.speclang.numbers import Array, Floats
 
 # Given exact operands, these round nothing.
 _SELECTIONS = frozenset(
     ["Abs", "Ceil", "Clip", "Constant", "ConstantOfShape", "EyeLike", "Floor", "Max", "MaxPool", "Min", "Neg"]
 ) | {"OneHot", "ReduceMax", "ReduceMin", "Relu", "Round", "Sign", "TopK"}
+_DECISIONS = frozenset(
+    ["ArgMax", "ArgMin", "Cast", "CastLike", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less"]
+) | {"LessOrEqual", "NonZero"}
 _ARITHMETIC: dict[str, Callable[..., Floats]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -23,7 +26,6 @@ _ARITHMETIC: dict[str, Callable[..., Floats]] = {
     "Abs": np.abs,
     "Cast": np.positive,
 }
-_LARGEST_WHOLE = 2**24  # Up to here, float32 holds every whole number.
 
 
 def folded(build: Builder, operator: str, operands: Sequence[Known], result: Array, name: str) -> Known:
@@ -50,7 +52,7 @@ def _is_whole(array: Array) -> bool:
 
 def _is_exact(operator: str, operands: Sequence[Known], result: Array) -> bool:
     arrays = [operand.array for operand in operands]
-    if operator in _SELECTIONS or _is_whole(result):
+    if operator in _SELECTIONS or (_is_whole(result) and (operator in _DECISIONS or all(map(_is_whole, arrays)))):
         return True
     if operator in ("Cast", "CastLike"):
         return np.array_equal(result.astype(arrays[0].dtype), arrays[0])
@@ -73,7 +75,7 @@ def _is_exact(operator: str, operands: Sequence[Known], result: Array) -> bool:
         case "Pow", [base, exponent]:
             return bool(((exponent == 2) & (found == base * base)).all())
         case "Range", _:
-            return all(((a == np.floor(a)) & (np.abs(a) < _LARGEST_WHOLE / 4)).all() for a in given)
+            return all(((a == np.floor(a)) & (np.abs(a) < LARGEST_WHOLE / 4)).all() for a in given)
     return False
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
 
 from propc.compiler import net
 from propc.compiler.onnx_import.builder import Builder
@@ -166,22 +165,10 @@ def _dropout(
     return value
 
 
-def _cast(build: Builder, value: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern only 8-bit floats."""
-    if to == TensorProto.DOUBLE:
-        build.has_doubles = True
-        return value
-    if to != TensorProto.FLOAT:
-        raise Unsupported(f"its attribute `to` is {TensorProto.DataType.Name(to).lower()}")
-    build.dtype = np.float32
-    return build.multiply(value, number(1)) if build.has_doubles else value
-
-
 RULES: dict[str, Callable[..., Value]] = {name.capitalize(): _function(name) for name in _FUNCTIONS} | {
     "Abs": lambda build, value: _parametric_relu(build, value, number(-1)),
     "Add": Builder.sum,
     "BatchNormalization": _batch_normalization,
-    "Cast": _cast,
     "Ceil": _ceil,
     "Clip": _clip,
     "Div": Builder.divide,

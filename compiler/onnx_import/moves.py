@@ -4,12 +4,22 @@ Running one on element numbers shows where each goes, with every attribute and o
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from propc.compiler.onnx_import.builder import Builder
-from propc.compiler.onnx_import.values import Computed, Known, Unsupported, Value, known, number, numbered
+from propc.compiler.onnx_import.values import (
+    Computed,
+    Known,
+    Unsupported,
+    Value,
+    is_computed_integer,
+    known,
+    number,
+    numbered,
+)
 from propc.speclang.numbers import Array
 
 Run = Callable[[Sequence[Array | None], Mapping[str, Any]], list[Array]]
@@ -59,7 +69,12 @@ def move(
                 build.assumed.add(operator)
             feeds.append(steering.in_runtime if steering else None)
     results = run(feeds, {key: value for key, value in attributes.items() if key != "value"})
-    return [_picked(build, sources, picks.astype(np.int64)) for picks in results]
+    values = [_picked(build, sources, picks.astype(np.int64)) for picks in results]
+    if isinstance(only := sources[-1], Computed) and len(moved) == 1 and all(picks.all() for picks in results):
+        return [replace(build.computed(value), whole=only.whole) for value in values]
+    if any(map(is_computed_integer, sources)):
+        raise Unsupported("it joins integers that depend on the input with others")
+    return values
 
 
 def _picked(build: Builder, sources: Sequence[Value], picks: Array) -> Value:

@@ -11,10 +11,20 @@ import numpy as np
 from propc.speclang.numbers import Array
 
 Shape = tuple[int, ...]
+LARGEST_WHOLE = 2**24  # Up to here, float32 holds every whole number.
 
 
 class Unsupported(Exception):
     """Says what keeps the node at hand from being lowered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Whole:
+    """The range of a tensor that holds only whole numbers, and whether its type is a float's all the same."""
+
+    low: float
+    high: float
+    is_float: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +33,7 @@ class Computed:
 
     node: int
     shape: Shape
+    whole: Whole | None = None
 
     @property
     def size(self) -> int:
@@ -59,6 +70,10 @@ class Known:
 
 
 Value = Computed | Known
+
+
+def is_computed_integer(value: Value) -> bool:
+    return isinstance(value, Computed) and value.whole is not None and not value.whole.is_float
 
 
 def number(value: float) -> Known:

@@ -11,16 +11,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from propc.compiler import net
-from propc.compiler.onnx_import import elementwise, matrices, moves, reductions, windows
+from propc.compiler.onnx_import import counting, elementwise, matrices, moves, reductions, windows
 from propc.compiler.onnx_import.builder import Builder
 from propc.compiler.onnx_import.constants import folded
 from propc.compiler.onnx_import.tidying import finished
-from propc.compiler.onnx_import.values import Known, Shape, Unsupported, Value, numbered
+from propc.compiler.onnx_import.values import Computed, Known, Shape, Unsupported, Value, is_computed_integer, numbered
 from propc.compiler.onnx_io import Session
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array, FloatType
 
-RULES = elementwise.RULES | matrices.RULES | reductions.RULES | windows.RULES
+RULES = counting.RULES | elementwise.RULES | matrices.RULES | reductions.RULES | windows.RULES
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "SequenceMap")
 
@@ -37,6 +37,8 @@ def import_net(model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatTyp
                 raise net.NoRule(origin, f"{reason}: {detail}" if detail.args else reason) from None
     try:
         outputs = [walk.value(output.name) for output in model.graph.output]
+        if any(isinstance(o, Computed) and o.whole and o.whole.high == math.inf for o in outputs):
+            raise Unsupported("it is a cast to an integer type, which may overflow")
         joined = walk.build.pick(outputs, np.arange(sum(output.size for output in outputs)))
     except Unsupported as detail:
         raise net.NoRule(origin, f"there is no bound rule for the output: {detail}") from None
@@ -131,7 +133,11 @@ class _Walk:
             raise Unsupported("it is in training mode")
         if not all(operand.size for operand in (given[:1] if operator.startswith("Reduce") else given)):
             raise Unsupported("it computes with an empty tensor")
-        return [RULES[operator](self.build, *operands, **attributes)]
+        if operator not in counting.TAKE_INTEGERS and any(map(is_computed_integer, given)):
+            raise Unsupported("it computes with integers that depend on the input")
+        result = RULES[operator](self.build, *operands, **attributes)
+        is_count = operator == "ReduceSum" and is_computed_integer(given[0])
+        return [counting.counted(self.build, result, given[0]) if is_count else result]
 
     def _run(
         self, node: onnx.NodeProto, operands: Sequence[Array | None], attributes: Mapping[str, Any]
