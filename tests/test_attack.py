@@ -69,6 +69,9 @@ def test_a_model_without_a_rule_is_attacked_by_running_it(load):
     assert "Erf node `e`" in problem_of(spec, model).no_rule.reason
     assert attacked(spec, model, runs=10)[0].model_output[0] < 0.03
     assert np.isfinite(Witnesses(problem_of(spec, model)).replay_likeliest()).all()
+    witnesses = Witnesses(problem := problem_of(spec, model))
+    Attack(problem, witnesses).descend_from(np.array([[0.3, -0.6, 0.1]]), np.zeros(1, np.int64), np.ones(1, np.bool_))
+    assert witnesses.found
 
 
 def test_descent_from_a_given_point_finds_a_narrow_peak(load):

@@ -87,6 +87,9 @@ class Attack:
             return None
         favoured = partial(_favoured, focus=2 + turn % 3, shift=random.random() * (turn > 0))
         lowest = clauses.min(axis=1)
+        if turn % 6 == 4 and not self._is_wide:
+            # On a plateau the best samples lead nowhere, and a narrow dip lies among the outliers of either side.
+            clauses = -np.abs(clauses - np.median(clauses, axis=1, keepdims=True))
         for goal, share in favoured(remaining, self._witnesses.lowest, count):
             own = np.flatnonzero(self._problem.clauses.under((np.arange(len(goals)) == goal)[None]))
             for clause, times in favoured(own, lowest, share):
