@@ -36,6 +36,18 @@ class Linear:
     def magnitudes(self) -> tuple[Matrix, ...]:
         return tuple(None if matrix is None else abs(matrix) for matrix in self.matrices)
 
+    @cached_property
+    def _gains(self) -> list[Any]:
+        sums = (np.ones(1, int) if m is None else m if m.ndim == 1 else m.sum(axis=1) for m in self.magnitudes)
+        return [own.max(initial=1) for own in sums]
+
+    def reach(self, before: Sequence[Array], magnitudes: Array) -> Any:
+        """By domain, from the sources' reaches: a bound on any product of some of the factors since the last
+        nonlinear step. A runtime may fold or reorder those, so any may overflow, or magnify an underflow.
+        """
+        start = 1 if self.bias is None else 1 + np.abs(self.bias).max()
+        return start + sum(gain * reach for gain, reach in zip(self._gains, before, strict=True))
+
 
 @dataclass(frozen=True, eq=False)
 class Nonlinear:
@@ -51,6 +63,10 @@ class Nonlinear:
     def operands(self) -> list[slice]:
         starts = (self.first + k * self.size for k in range(len(self.sources) or 1))
         return [slice(start, start + self.size) for start in starts]
+
+    def reach(self, before: Sequence[Array], magnitudes: Array) -> Any:
+        """A factor may also move across a product."""
+        return before[0] * before[1] if self.kind == "product" else 1 + magnitudes.max(axis=0, initial=0)
 
 
 @dataclass

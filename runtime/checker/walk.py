@@ -68,6 +68,7 @@ class Walk:
         last_use = {source: place for place, step in enumerate(steps) for source in step.sources}
         # By step: centre, radius and magnitude. The last is the same sums over absolute values.
         values: dict[int, Array] = {}
+        reaches: list[Array] = []
         for place, step in enumerate(steps):
             value = values[place] = np.zeros((step.size, 3, count), ends.dtype)
             if isinstance(step, Linear):
@@ -91,9 +92,9 @@ class Walk:
                 low, high = draw(step, table, rounding)
                 value[:, 0], value[:, 1], value[:, 2] = (low + high) * half, (high - low) * half, np.maximum(-low, high)
                 alive[step.operands[0]] = (table[MOST, step.operands[0]] != 0).any(axis=1)
-            # Underflow may strike a product, an operand, or a weight that a runtime has folded.
-            value[:, 2] += rounding.floor * (1 + sum(values[s][:, 2].max(axis=0, initial=0) for s in step.sources))
-            finite &= (np.abs(value) < rounding.limit).all(axis=(0, 1))
+            reaches.append(reach := step.reach([reaches[source] for source in step.sources], value[:, 2]))
+            value[:, 2] += rounding.floor * reach
+            finite &= (np.abs(value) < rounding.limit).all(axis=(0, 1)) & (reach < rounding.limit)
             for source in {source for source in step.sources if last_use[source] == place}:
                 del values[source]
         return table
