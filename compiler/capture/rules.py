@@ -200,7 +200,7 @@ def _abs(build: Builder, self: Computed) -> Ints:
 def _clamp(build: Builder, self: Operand, min: Operand | None = None, max: Operand | None = None) -> Ints:
     numbers = numbers_of(build, self)
     for limit, sign in ((min, 1), (max, -1)):
-        if limit is not None and not (isinstance(limit, float) and math.isinf(limit)):
+        if limit is not None and limit != -sign * math.inf:
             edge = numbers_of(build, limit)
             # `edge + relu(x - edge)` has exact intervals, but a distant edge would swallow `x` in rounding.
             is_near = not isinstance(limit, Computed) and _known(limit).recipe(Cast()).abs().max() <= _NEAR_EDGE

@@ -45,6 +45,7 @@ class Tracer(TorchDispatchMode):
         self.build, self._module, self._recipes = Builder(), module, Recipes(module)
         self._shadows: dict[int, tuple[Tensor, Ints]] = {}  # Holding each tensor keeps its storage its own.
         self._places: list[str] = []
+        self._dtypes = {torch.float32, torch.float64, *(tensor.dtype for tensor in inputs)}
         self.narrows = False  # Whether a float64 value becomes a float32 one.
         self._refused: Unsupported | None = None
         sizes = [tensor.numel() for tensor in inputs]
@@ -127,7 +128,7 @@ class Tracer(TorchDispatchMode):
             self._adopt(args[0])
         numbers = self._lower(func, name, args, kwargs)
         first, *others = tree_leaves(result := func(*args, **kwargs))
-        if first.dtype not in (torch.float32, torch.float64, *(t.dtype for t in tensors if t.is_floating_point())):
+        if first.dtype not in self._dtypes:
             raise NotImplementedError(f"its result has the type {first.dtype}")
         if first.dtype == torch.float32 and any(t.dtype == torch.float64 and self.is_computed(t) for t in tensors):
             numbers, self.narrows = self.build.scale(numbers, fixed(np.ones(1)), ()), True  # That counts its rounding.
