@@ -73,6 +73,8 @@ def rounding_error(terms: Terms, assertions: Sequence[Part], dtype: FloatType) -
             other, fixed, more = size(operand)
             if symbol in "+-":
                 share, constant = share + other, constant + fixed
+            elif share and other:  # Variables that cancel in one factor leave an error that is not linear.
+                share = math.inf
             else:
                 fixed = fixed if symbol == "*" else math.inf if more or not fixed else 1 / fixed
                 fixed, constant = max(fixed, 1.0), max(constant, 1.0)

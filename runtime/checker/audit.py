@@ -83,6 +83,8 @@ class Audit:
 
     def apply(self, step: Step) -> Ints:
         """Returns the new domains, or for `Prove` the places of the clauses that are shown."""
+        if step.domains.ndim != 1:
+            raise InvalidStep("its domains are not a list")
         found, count = self._find(step.domains), self._count
         if len(found) > max(1, MOST_ENTRIES // self.walk.network.variables) and isinstance(step, Tighten | Prove):
             raise InvalidStep("it has too many domains")
@@ -90,12 +92,14 @@ class Audit:
             case Prove():
                 return self._prove(step, found)
             case Tighten(domains, effort):
-                if not 0 <= effort[0] <= MOST_PASSES:
+                if effort.shape != (2,) or not 0 <= effort[0] <= MOST_PASSES:
                     raise InvalidStep("its effort is out of range")
                 ends = self._tightened(domains, Effort(int(effort[0]), bool(effort[1])))
                 for domain, own in zip(found, ends.transpose(2, 0, 1), strict=True):
                     domain.ends, domain.cuts = own.copy(), ()
             case Split(domains, variables, cuts):
+                if not domains.shape == variables.shape == cuts.shape:
+                    raise InvalidStep("a split is misshapen")
                 if not np.isfinite(cuts).all() or ((variables < 0) | (variables >= self.walk.network.variables)).any():
                     raise InvalidStep("a split is out of range")
                 for number, variable, cut in zip(domains.tolist(), variables.tolist(), cuts.tolist(), strict=True):

@@ -86,5 +86,5 @@ def parse_certificate(content: bytes, origin: str) -> list[Proof]:
             return Proof(str(entry["claim"]), models, arithmetic, bool(entry["by_slopes"]), roots.ravel(), steps)
 
         return list(map(proof, header["proofs"]))
-    except (LookupError, RecursionError, TypeError, ValueError, zlib.error) as error:
+    except (LookupError, MemoryError, OverflowError, RecursionError, TypeError, ValueError, zlib.error) as error:
         raise PropcError(f"{origin} is damaged: {error}") from error

@@ -33,7 +33,8 @@ class Claim:
             part for term in required for part in (term.atoms() if isinstance(term, Bounds) else [term])
         ] or [And(())]
         outside = both_ways(And(tuple(self.conditions)))[1]
-        self.logic = Logic([Or((outside, statement)) for statement in self.statements], self.regions.rewritten)
+        goals = [Or((outside, statement)) for statement in self.statements]
+        self.logic = Logic(goals, self.regions.rewritten, any(prop.rounding_error))
 
         ends = np.array([box.ends for box in self.boxes]).reshape(-1, 2, len(self.shared), len(self.members))
         ends[:, :, self.shared != np.arange(len(self.shared))] = 0  # Nothing reads these.

@@ -61,7 +61,8 @@ def curve_lines(step: Nonlinear, lower: Floats, upper: Floats, unit: float, own:
     # On a cell of width h, the function is within h^2 / 8 times its bend of its chord.
     at_ends = curve.bend(grid)
     bends = [at_ends[:-1], at_ends[1:], *(curve.bend(np.clip(peak, left, right)) for peak in curve.peaks)]
-    drift = (right - left + _NUMPY_ERROR) * (step.kind in ("sin", "cos"))  # Their bends change no faster than z.
+    # The bends of sin and cos change no faster than z. Any other may have underflowed.
+    drift = right - left + _NUMPY_ERROR if step.kind in ("sin", "cos") else 1e-300
     sag, bulge = (
         np.maximum(np.max(side, axis=0) + drift, 0) * (right - left) ** 2 * 0.12501
         for side in (bends, np.negative(bends))

@@ -50,7 +50,9 @@ class Logic:
     conjunctions of earlier items. Rows and clauses are sorted, so their numbers do not depend on the order of writing.
     """
 
-    def __init__(self, goals: Sequence[Formula], rewrite: Callable[[Affine], Affine]) -> None:
+    def __init__(self, goals: Sequence[Formula], rewrite: Callable[[Affine], Affine], rounds: bool = False) -> None:
+        """If the formula `rounds`, a comparison does not hold just because its variables cancel."""
+        self._rounds = rounds
         self._rewrite, self._rows, self._choices = rewrite, dict[tuple[Affine, bool], int](), list[_Choice]()
         conjunctions = fold(goals, self._conjunction)
         used = {item for conjunction in conjunctions for item in conjunction}
@@ -91,11 +93,12 @@ class Logic:
             terms = [self._row(atom.margin, atom.strict) for atom in node.atoms()]
         return tuple(dict.fromkeys(item for term in terms for item in term))
 
-    def _row(self, margin: Affine, strict: bool) -> _Conjunction:
-        margin = self._rewrite(margin)
-        if margin.terms:
+    def _row(self, written: Affine, strict: bool) -> _Conjunction:
+        margin = self._rewrite(written)
+        is_met = margin.constant > 0 or (margin.constant == 0 and not strict)
+        if margin.terms or (is_met and self._rounds and written.terms):
             return (frozenset([self._rows.setdefault((margin, strict), len(self._rows))]),)
-        return () if margin.constant > 0 or (margin.constant == 0 and not strict) else (frozenset(),)
+        return () if is_met else (frozenset(),)
 
     def _disjunction(self, parts: list[_Conjunction]) -> _Conjunction:
         if not all(parts):

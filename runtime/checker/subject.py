@@ -76,8 +76,12 @@ class Subject:
         )
 
     def audit(self, roots: Ints, arithmetic: Arithmetic, by_slopes: bool = False) -> Audit:
-        if not len(roots) or (roots < 0).any() or (roots >= len(self.claim.root_members)).any():
+        if not (
+            0 < len(np.unique(roots)) == len(roots) and 0 <= roots.min() <= roots.max() < len(self.claim.root_ends)
+        ):
             raise ValueError("its roots are not the claim's")
+        if np.inf in self.claim.property.rounding_error:
+            raise ValueError("no proof covers the rounding in the query's assertions")
         if not by_slopes:
             return Audit(self.claim, self.network, arithmetic, roots)
         if not (self.has_differences and np.isfinite(self.claim.root_ends[roots]).all()):
@@ -101,7 +105,7 @@ class Subject:
                         for step in proof.steps:
                             audit.apply(step)
                         np.maximum.at(floors, proof.roots, audit.result())
-                except (LookupError, TypeError, ValueError) as error:
+                except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
                     faults.append(f"a step of the proof is invalid: {error}")
         return Checked(floors, faults)
 
