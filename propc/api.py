@@ -40,6 +40,7 @@ class Specification(Compilable):
     def __init__(self, compiled: CompiledSpec, path: StrPath, source: Spec | None) -> None:
         self.compiled, self.path, self.source = compiled, path, source
         self.arithmetic = compiled.arithmetic
+        self.files = [path]  # Those that it was read from, which must not be written over.
 
     def __repr__(self) -> str:
         return f"<propc spec {self.path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"
@@ -93,7 +94,7 @@ class Specification(Compilable):
         files = render(self.compiled, path, model, vnnlib_version)
         if check_torch and format_suffix(path) != ".vnnlib":
             self.head()
-        write_atomically(files, [self.path, *_files(model)])
+        write_atomically(files, [*self.files, *_files(model)])
         return list(map(str, files))
 
     def lint(self, model: ModelSources | None = None) -> list[Finding]:
@@ -149,7 +150,9 @@ def load(
     else:
         raise PropcError(f"cannot tell the format of {path}", hint="a spec ends in .prop, .vnnlib, .onnx or .npz")
     compiled = replace(compiled, arithmetic=arithmetic or compiled.arithmetic)
-    return Specification(compiled.select([properties] if isinstance(properties, str) else properties), path, source)
+    spec = Specification(compiled.select([properties] if isinstance(properties, str) else properties), path, source)
+    spec.files += _files(data)
+    return spec
 
 
 def certify(
@@ -215,7 +218,7 @@ def run_search(
 
     with search_bar(entries, show_progress) as tick:
         deadline.run(job, tick)
-    inputs = [opened[0].path, *_files(model)] if opened else []
+    inputs = [*opened[0].files, *_files(model)] if opened else []
     return Report.of(entries, deadline.elapsed, opened[0].source if opened else None, inputs)
 
 

@@ -80,14 +80,14 @@ def test_a_module_that_writes_into_half_precision_is_refused(load):
         is_certified(load("input x in [2151, 2151.5]\noutput y\nproperty p { require y <= 2051.75 }"), Narrowed())
 
 
-ABSORBED = "(<= (+ 16777216.0 1.0) 16777216.0)"
+ABSORBED = "(and (<= (+ 16777216.0 1.0) 16777216.0) (>= Y[0,0] 0.0))"
 BOX = ["(>= X[0,0] 4000.5)", "(<= X[0,0] 4000.5)", "(>= X[0,1] 4000.5)", "(<= X[0,1] 4000.5)"]
 
 
 @pytest.mark.parametrize(
     "assertions",
     [
-        [f"(or (and {ABSORBED} (>= Y[0,0] 0.0)) (and {ABSORBED} (>= Y[0,1] 0.0)))"],
+        [f"(or {ABSORBED} (or {ABSORBED} {ABSORBED}))"],
         ["(== X[0,0] X[0,1])", "(< (- (+ X[0,0] 16777216.0) 16777216.0) (- X[0,1] 0.25))", "(>= Y[0,0] 0.0)"],
         ["(>= (* (- (+ Y[0,0] 0.0002) Y[0,0]) Y[0,1]) 0.9)"],
     ],

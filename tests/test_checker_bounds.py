@@ -170,6 +170,26 @@ def test_no_hints_or_cuts_lift_a_floor_above_a_margin(load, kind):
         assert 0 <= floor <= margin + offset if offset == 1000 else floor == -np.inf
 
 
+@pytest.mark.parametrize("kind", ["relu", "leaky", "norm", "conv", "max"])
+@pytest.mark.parametrize("distance", [1e-7, 0.01, 0.3])
+def test_the_slope_rule_bounds_every_difference(load, kind, distance):
+    random = np.random.default_rng(list(MIDDLES).index(kind))
+    model, first = tiny_model(kind, "plain", random, np.float32), random.uniform(-1, 1, (200, INPUTS))
+    second, run = (first + random.choice([0, distance], first.shape)).clip(-1, 1), runtime(model, True)
+    lowest = min(run([b])[0, 0] - run([a])[0, 0] for a, b in zip(first, second, strict=True))
+    body = f"runs a, b\nassume 0 <= b.x - a.x <= {distance}\nrequire b.y[0] - a.y[0] >= -1000"
+    (subject,) = subjects(load(f"input x[4] in [-1, 1]\noutput y[2]\nproperty p {{ {body} }}"), model)
+    audit, domains = subject.audit(np.arange(1), "float32", by_slopes=True), np.arange(1)
+    for _ in range(7):
+        audit.apply(Tighten(domains, np.array(Effort(2))))
+        picks = random.integers(audit.walk.network.variables, size=len(domains))
+        middles = audit.ends(domains)[:NOISE, picks, np.arange(len(domains))].mean(axis=0)
+        domains = audit.apply(Split(domains, picks, middles * random.integers(2, size=len(domains))))
+    none = np.zeros((0, len(domains)))
+    audit.apply(Prove(domains, 0 * domains, none, domains[:0], none, domains[:0], none))
+    assert 0 < audit.result().item() <= 1000 + lowest
+
+
 def arguments(dtype, random):
     sizes = np.exp(
         random.uniform(np.log(float(np.finfo(dtype).smallest_subnormal)), 88 if dtype == np.float32 else 460, 8000)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from propc.cli.options import FILE, UNDECIDED, VIOLATED, _pairs
+from propc.cli.options import ARITHMETIC, FILE, SEMANTICS, UNDECIDED, VIOLATED, Opener, _pairs, takes_spec
 from propc.runtime.leaves.verdict import (
     ALPHA_BETA_NODE,
     CHECKERS,
@@ -22,6 +24,7 @@ from propc.runtime.leaves.verdict import (
 
 _LEAF_OPTIONS = ("coverage", "effort")
 _NETWORK_OPTIONS = ("model", "spec", "defines", "data", "properties")
+_PROOF_OPTIONS = ("arithmetic", "output_semantics")
 _OUTPUT_OPTIONS = ("node", "splits")
 
 
@@ -37,14 +40,19 @@ def _finish(verdict: Verdict) -> None:
         sys.exit(VIOLATED if verdict.outcome == "rejected" else UNDECIDED)
 
 
-def _refuse_unread_options(kind: str) -> None:
+def _refuse_unread_options(kind: str, has_network: bool) -> None:
     """An option that is silently ignored would make a pass look like more than it is."""
     context = click.get_current_context()
-    read = _LEAF_OPTIONS if kind == LEAF else _NETWORK_OPTIONS + (_OUTPUT_OPTIONS if kind == IBP_OUTPUT else ())
+    read: tuple[str, ...] = (
+        _LEAF_OPTIONS if kind == LEAF else _NETWORK_OPTIONS + (_OUTPUT_OPTIONS if kind == IBP_OUTPUT else ())
+    )
+    if kind == LEAF and has_network:
+        read += _NETWORK_OPTIONS + _PROOF_OPTIONS
     for option in context.command.params:
         is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
         if is_given and option.name not in ("file", "kind", *read):
-            raise click.UsageError(f"the {kind} checker does not take {option.opts[0]}")
+            unless = " without FILE, --model and --spec" * (kind == LEAF and option.name not in _OUTPUT_OPTIONS)
+            raise click.UsageError(f"the {kind} checker does not take {option.opts[0]}{unless}")
 
 
 @leaves.command()
@@ -54,11 +62,13 @@ def _refuse_unread_options(kind: str) -> None:
 @click.option(
     "--effort", type=click.IntRange(0), default=COVERAGE_EFFORT, show_default=True, help="Steps allowed for coverage."
 )
-@click.option("--model", type=FILE, help="The ONNX network of a bound certificate.")
-@click.option("--spec", type=FILE, help="A spec whose single box is a bound certificate's input.")
+@click.option("--model", type=FILE, help="The ONNX network, to recompute the bounds.")
+@click.option("--spec", type=FILE, help="What the leaves bound, or a bound certificate's input box.")
 @click.option("-D", "defines", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Set a `param`.")
 @click.option("--data", multiple=True, callback=_pairs, metavar="NAME=FILE", help="Bind `data` to a file.")
-@click.option("--property", "properties", multiple=True, metavar="NAME", help="Take this property's box.")
+@click.option("--property", "properties", multiple=True, metavar="NAME", help="Take this property.")
+@ARITHMETIC
+@SEMANTICS
 @click.option("--node", help="For ibp-output: a node's number or tensor name, if not the model's output.")
 @click.option("--splits", type=click.IntRange(0), default=0, help="For ibp-output: how often to halve the input.")
 def check(file: Path | None, kind: str, coverage: bool, effort: int, **network: Any) -> None:
@@ -66,13 +76,28 @@ def check(file: Path | None, kind: str, coverage: bool, effort: int, **network: 
     from propc.runtime.leaves.artifact import read_artifact, sample_artifact
     from propc.runtime.leaves.leaf_check import check_leaves
 
-    _refuse_unread_options(kind)
-    if kind == LEAF:
+    _refuse_unread_options(kind, has_network := bool(file and network["model"] and network["spec"]))
+    if kind == LEAF and not has_network:
         _finish(check_leaves(read_artifact(file) if file else sample_artifact(), coverage=coverage, effort=effort))
-    elif file and network["model"] and network["spec"]:
-        _finish(_check_certificate(file, kind, **network))
-    else:
+    elif not (file and has_network):
         raise click.UsageError(f"the {kind} checker needs FILE, --model and --spec")
+    elif kind == LEAF:
+        del network["node"], network["splits"]
+        _finish(_recompute_leaves(file, coverage, effort, **network))
+    else:
+        _finish(_check_certificate(file, kind, **network))
+
+
+def _recompute_leaves(file: Path, coverage: bool, effort: int, model: Path, spec: Path, **loading: Any) -> Verdict:
+    from propc import checking
+    from propc.api import load
+    from propc.runtime.leaves.artifact import read_artifact
+    from propc.runtime.leaves.recompute import Entries, check_leaves_against
+
+    artifact, entries = read_artifact(file), Entries(load(spec, **loading).compiled, model)
+    verdict = check_leaves_against(artifact, entries, coverage=coverage, effort=effort)
+    covered = checking.coverage(entries.whole.arithmetic, entries.whole.allowances)
+    return replace(verdict, findings=(*verdict.findings, f"[arithmetic] {covered}"))
 
 
 def _check_certificate(
@@ -119,6 +144,24 @@ def convert_dump(
     click.echo(f"wrote {written.path}")
     if then_check:
         _finish(check_leaves(read_artifact(written.path)))
+
+
+@leaves.command()
+@click.argument("certificate", type=FILE)
+@takes_spec
+@click.option("--model", type=FILE, required=True, help="The ONNX network.")
+@click.option("-o", "--out", type=FILE, required=True, help="The artifact to write.")
+def export(open_spec: Opener, certificate: Path, model: Path, out: Path) -> None:
+    """Write the input splits of CERTIFICATE, which proves SPEC, as a leaf artifact."""
+    from propc.runtime.checker.certificate import parse_certificate
+    from propc.runtime.leaves.export import export_leaves
+    from propc.runtime.leaves.recompute import Entries
+    from propc.speclang.files import read_bytes, write_atomically
+
+    proofs, spec = parse_certificate(read_bytes(certificate), str(certificate)), open_spec()
+    artifact = export_leaves(proofs, Entries(spec.compiled, model))
+    write_atomically({out: f"{json.dumps(artifact.document())}\n".encode()}, [certificate, model, *spec.files])
+    click.echo(f"wrote {out}, with {len(artifact.leaves)} leaves")
 
 
 @leaves.command("list")
