@@ -38,8 +38,7 @@ class Linear:
 
     @cached_property
     def _gains(self) -> list[Any]:
-        sums = (np.ones(1, int) if m is None else m if m.ndim == 1 else m.sum(axis=1) for m in self.magnitudes)
-        return [own.max(initial=1) for own in sums]
+        return [1 if m is None else (m if m.ndim == 1 else m.sum(axis=1)).max(initial=1) for m in self.magnitudes]
 
     def reach(self, before: Sequence[Array], magnitudes: Array) -> Any:
         """By domain, from the sources' reaches: a bound on any product of some of the factors since the last

@@ -53,7 +53,7 @@ class Subject:
     def allowances(self) -> tuple[str, ...]:
         """The functions whose accuracy in the runtime is assumed, and the operators behind constants taken as given."""
         if self.arithmetic == "real":
-            return ()
+            return self.system.net.assumed
         kinds = {step.kind for step in self.network.steps if isinstance(step, Nonlinear)} & {*CURVES, "power"}
         return tuple(sorted({*kinds, *self.system.net.assumed}))
 
