@@ -250,7 +250,7 @@ def test_lines_enclose_each_function(name):
 
 
 def test_a_bend_that_underflows_still_counts():
-    lower, upper, z = np.full((1, 1), 1e110), np.full((1, 1), 2e110), np.linspace(1e110, 2e110, 101)
+    lower, upper, z = np.full((1, 1), 1e110), np.full((1, 1), 2e110), np.linspace(1e110, 2e110, 10001)
     with np.errstate(all="ignore"):
         below, _, floor, *_ = curve_lines(Nonlinear(1, (0,), "reciprocal", 0), lower, upper, 0, 2.0**-44)
     assert (below * z + floor <= 1 / z).all()
