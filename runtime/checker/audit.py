@@ -232,5 +232,6 @@ def _mixed_bounds(network: Network, table: Array, step: Prove, mixes: Array, off
     rows, kept = np.flatnonzero((mixes != 0).any(axis=1)), (multipliers != 0).any(axis=1)
     backward = Pass.of(network, table, (table[MOST] != 0).any(axis=1), len(network.steps) - 2, rows, kept)
     hints = slopes[backward.variables, None], multipliers[backward.variables, None] if kept.any() else None
-    constants = offsets[rows] - table[NOISE, network.variables - len(mixes) + rows]
-    return np.asarray(backward.run(mixes[rows, None], *hints).bounds[0] + (mixes[rows] * constants).sum(axis=0))
+    ends = table[: NOISE + 1, network.variables - len(mixes) + rows]
+    bounds = np.fmax(backward.run(mixes[rows, None], *hints).bounds[0], (mixes[rows] * ends[LOWER]).sum(axis=0))
+    return np.asarray(bounds + (mixes[rows] * (offsets[rows] - ends[NOISE])).sum(axis=0))

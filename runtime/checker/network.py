@@ -12,6 +12,7 @@ from typing import Any, Literal, assert_never
 import numpy as np
 
 from propc.compiler import net
+from propc.runtime.checker.convolution import Convolution, Side
 from propc.speclang.affine import FIRST_OUTPUT, Affine
 from propc.speclang.numbers import Array, Floats, Ints
 
@@ -20,6 +21,8 @@ Matrix = Any
 Kind = Literal["input", "same", "relu", "product"] | net.FunctionName
 
 _LARGEST_DENSE = 1 << 14  # Entries of a matrix that is mostly zeros.
+import os
+_LARGEST_SPARSE = int(os.environ.get("LS",1<<20))  # Entries of a convolution. Up to here, leaving out dead neurons gains more than dense products.
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,12 +197,16 @@ def _repeated(matrix: Floats, size: int) -> Matrix:
 
 
 def _convolution(node: net.Conv, weight: Floats) -> Matrix:
-    from scipy.sparse import csr_array
-
     (_, height, width), channels = node.input_shape, len(weight)
     row, column, depth, down, across = np.ix_(*map(np.arange, (*node.output_shape[1:], *weight.shape[1:])))
     y = row * node.stride[0] - node.padding[0] + down * node.dilation[0]
     x = column * node.stride[1] - node.padding[1] + across * node.dilation[1]
+    if node.groups == 1 and node.size * weight[0].size > _LARGEST_SPARSE:
+        reads = np.where((y >= 0) & (y < height) & (x >= 0) & (x < width), y * width + x, -1)
+        rows, columns = Side(np.arange(node.size), node.size // channels), Side(np.arange(math.prod(node.input_shape)), height * width)
+        return Convolution(weight.reshape(channels, weight.shape[1], -1).T.copy(), reads.reshape(rows.area, -1).T, rows, columns)
+    from scipy.sparse import csr_array
+
     tap = (depth * weight.shape[2] + down) * weight.shape[3] + across
     inside, taps, reads = np.broadcast_arrays(
         (y >= 0) & (y < height) & (x >= 0) & (x < width), tap, (depth * height + y) * width + x

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from propc.runtime.checker.convolution import Convolution
 from propc.runtime.checker.lines import ABOVE, CEILING, FLOOR, LEAST, LOWER, MOST, NOISE, UPPER
 from propc.runtime.checker.network import Linear, Matrix, Network, times
 from propc.speclang.numbers import Array, Bools, Ints
@@ -72,23 +73,7 @@ class Pass:
         """From `elements` of the step `top`, ascending. `alive` variables have a line that is not zero, and `kept`
         ones may get multipliers.
         """
-        needed = {top: np.zeros(network.steps[top].size, np.bool_)}
-        needed[top][elements] = True
-        chosen: dict[int, Ints] = {}
-        parts: dict[int, list[Matrix]] = {}
-        for place in range(top, -1, -1):
-            step, mask = network.steps[place], needed.get(place)
-            if kept is not None and not isinstance(step, Linear):
-                mask = np.any([kept[operand] for operand in step.operands], axis=0) | (mask is not None and mask)
-            if mask is None or not (place == top or mask.any()):
-                continue
-            rows, parts[place] = chosen.setdefault(place, np.flatnonzero(mask)), []
-            matrices = step.matrices if isinstance(step, Linear) else (None,) * len(step.sources)
-            for source, matrix in zip(step.sources, matrices, strict=True):
-                parts[place].append(part := matrix if matrix is None or len(rows) == step.size else matrix[rows])
-                reads = mask if part is None or part.ndim == 1 else _columns(part, network, source, alive)
-                needed[source] = reads | needed.get(source, False)
-
+        chosen, parts = needed_elements(network, alive, top, elements, kept)
         stages, variables, end = [], list[Ints](), 0
         for place, rows in chosen.items():
             step, slots = network.steps[place], []
@@ -160,9 +145,34 @@ class Pass:
         return point, values[self.stages[0].step]
 
 
+def needed_elements(
+    network: Network, alive: Bools, top: int, elements: Ints, kept: Bools | None
+) -> tuple[dict[int, Ints], dict[int, list[Matrix]]]:
+    """By step, last first: the elements that matter, and those rows of its matrices."""
+    needed = {top: np.zeros(network.steps[top].size, np.bool_)}
+    needed[top][elements] = True
+    chosen: dict[int, Ints] = {}
+    parts: dict[int, list[Matrix]] = {}
+    for place in range(top, -1, -1):
+        step, mask = network.steps[place], needed.get(place)
+        if kept is not None and not isinstance(step, Linear):
+            mask = np.any([kept[operand] for operand in step.operands], axis=0) | (mask is not None and mask)
+        if mask is None or not (place == top or mask.any()):
+            continue
+        rows, parts[place] = chosen.setdefault(place, np.flatnonzero(mask)), []
+        matrices = step.matrices if isinstance(step, Linear) else (None,) * len(step.sources)
+        for source, matrix in zip(step.sources, matrices, strict=True):
+            parts[place].append(part := matrix if matrix is None or len(rows) == step.size else matrix[rows])
+            reads = mask if part is None or part.ndim == 1 else _columns(part, network, source, alive)
+            needed[source] = reads | needed.get(source, False)
+    return chosen, parts
+
+
 def _columns(matrix: Matrix, network: Network, source: int, alive: Bools) -> Bools:
     if isinstance(matrix, np.ndarray):
         reads: Bools = (matrix != 0).any(axis=0)
+    elif isinstance(matrix, Convolution):
+        reads = matrix.columns_read()
     else:
         reads = np.zeros(matrix.shape[1], np.bool_)
         reads[matrix.indices] = True
@@ -175,6 +185,6 @@ def _link(source: int, matrix: Matrix, rows: Ints, columns: Ints) -> Link:
         places = None if len(rows) == len(columns) else np.searchsorted(columns, rows)
         return Link(source, matrix, matrix, places, len(columns))
     matrix = matrix if len(columns) == matrix.shape[1] else matrix[:, columns]
-    if not isinstance(matrix, np.ndarray) and matrix.nnz > _DENSE_SHARE * len(rows) * len(columns):
+    if getattr(matrix, "nnz", 0) > _DENSE_SHARE * len(rows) * len(columns):
         matrix = matrix.toarray()
     return Link(source, matrix, matrix.T, None, len(columns))

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from propc.runtime.checker.convolution import Convolution
+from propc.runtime.checker.forms import CENTRE, RADIUS, bent, of_inputs, spread, through
 from propc.runtime.checker.lines import DEFAULT, FIELDS, LEAST, LOWER, MOST, NOISE, UPPER, Rounding, draw
 from propc.runtime.checker.network import Linear, Network, Nonlinear, times
-from propc.runtime.checker.passes import Pass
+from propc.runtime.checker.passes import Pass, needed_elements
 from propc.runtime.clock import Deadline
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Arithmetic
@@ -28,12 +30,13 @@ _FORMATS = {
 }
 _CHUNK_ENTRIES, _FEWEST_ROWS = 1 << 16, 192
 _SMALL_STEP = 128
+SIZE = 2
 
 
 class Effort(NamedTuple):
     """How hard to work on bounds. Any effort is sound."""
 
-    passes: int  # 0 for intervals alone. Each pass after the first improves the slopes.
+    passes: int  # 0 for forward bounds alone. Each pass after the first improves the slopes.
     on_stable: bool = False  # Whether to bound active ReLUs too, which lessens the noise.
 
     def rates(self) -> Floats:
@@ -44,6 +47,7 @@ class Walk:
     def __init__(self, network: Network, arithmetic: Arithmetic, exactly: bool = False) -> None:
         self.network, (unit, floor, limit) = network, _FORMATS[arithmetic]
         self.is_compiled = False  # Whether there are enough domains to repay loading numba.
+        self._is_narrow = all(step.size <= _SMALL_STEP for step in network.steps[:-2])
         terms = sum(s.size * (1 + len(s.sources)) + getattr(s, "roundings", 0) for s in network.steps)
         self.rounding = Rounding(unit, (terms + 64) * 2.0**-50, floor, limit)
         if exactly:
@@ -66,37 +70,38 @@ class Walk:
         half = Fraction(1, 2) if ends.dtype == object else 0.5
         finite, alive = np.ones(count, np.bool_), np.ones(self.network.variables, np.bool_)
         last_use = {source: place for place, step in enumerate(steps) for source in step.sources}
-        # By step: centre, radius and magnitude. The last is the same sums over absolute values.
-        values: dict[int, Array] = {}
+        intervals: dict[int, Array] = {}  # With a third part, SIZE: the same sums over absolute values.
         reaches: list[Array] = []
+        first = None if ends.dtype == object else of_inputs(*table[:NOISE, : steps[0].size], rounding.own)
+        forms = {} if first is None or (self._is_narrow and effort.passes) else {0: first}
         for place, step in enumerate(steps):
-            value = values[place] = np.zeros((step.size, 3, count), ends.dtype)
+            sources, affine = [intervals[s] for s in step.sources], [forms[s] for s in step.sources if forms]
             if isinstance(step, Linear):
-                for source, matrix, magnitudes in zip(step.sources, step.matrices, step.magnitudes, strict=True):
-                    value[:, 0] += times(matrix, values[source][:, 0])
-                    value[:, 1:] += times(magnitudes, values[source][:, 1:])
-                if step.bias is not None:
-                    value[:, 0] += step.bias[:, None]
-                    value[:, 2] += np.abs(step.bias)[:, None]
+                value = intervals[place] = through(step, sources, 3, slice(RADIUS, SIZE + 1), ends)
+                value[:, SIZE] += 0 if step.bias is None else np.abs(step.bias)[:, None]
+                if forms:
+                    forms[place] = through(step, affine, forms[0].shape[1], slice(RADIUS, RADIUS + 1), ends)
             else:
                 for source, operand in zip(step.sources, step.operands, strict=False):
-                    own, (centre, radius, size) = table[:, operand], values[source].swapaxes(0, 1)
-                    share = max(self._roundings[source], step.kind != "same") * rounding.unit
+                    own, share = table[:, operand], max(self._roundings[source], step.kind != "same") * rounding.unit
                     finite &= share < 0.25
-                    noise = (share + 2 * share * share + rounding.own) * size
+                    noise = (share + 2 * share * share + rounding.own) * intervals[source][:, SIZE]
                     own[NOISE] = np.where(finite, np.maximum(own[NOISE], noise), np.inf)
-                    own[LOWER] = np.where(finite, np.maximum(own[LOWER], centre - radius - own[NOISE]), own[LOWER])
-                    own[UPPER] = np.where(finite, np.minimum(own[UPPER], centre + radius + own[NOISE]), own[UPPER])
+                    _narrow(own, intervals[source][:, CENTRE], intervals[source][:, RADIUS])
+                    if forms:
+                        _narrow(own, forms[source][:, CENTRE], spread(forms[source]))
                     if effort.passes and step.kind != "same" and self._mixings[source] > 1:
                         self._substitute(step, source, own, table, alive, effort, deadline)
                 low, high = draw(step, table, rounding)
-                value[:, 0], value[:, 1], value[:, 2] = (low + high) * half, (high - low) * half, np.maximum(-low, high)
+                value = intervals[place] = np.stack([(low + high) * half, (high - low) * half, np.maximum(-low, high)], 1)
                 alive[step.operands[0]] = (table[MOST, step.operands[0]] != 0).any(axis=1)
-            reaches.append(reach := step.reach([reaches[source] for source in step.sources], value[:, 2]))
-            value[:, 2] += rounding.floor * reach
-            finite &= (np.abs(value) < rounding.limit).all(axis=(0, 1)) & (reach < rounding.limit)
-            for source in {source for source in step.sources if last_use[source] == place}:
-                del values[source]
+                if affine:
+                    forms[place] = bent(step, affine, table, rounding.own)
+            reaches.append(reach := step.reach([reaches[source] for source in step.sources], value[:, SIZE]))
+            value[:, SIZE] += rounding.floor * reach
+            finite &= (value[:, SIZE] < rounding.limit).all(axis=0) & (reach < rounding.limit)
+            for source in {source for source in step.sources if source and last_use[source] == place}:
+                intervals.pop(source), forms.pop(source, None)
         return table
 
     def _substitute(
@@ -113,6 +118,8 @@ class Walk:
         first = (own[LOWER] + own[UPPER] > 0) == np.array([True, False])[:, None, None]
         for sides in [first | True] if step.size <= _SMALL_STEP else [first, ~first]:
             wanted = np.isfinite(own[NOISE]) & (own[UPPER] - own[LOWER] > 4 * own[NOISE])
+            if step.size > _SMALL_STEP:
+                wanted &= self._is_relevant[step.operands[0], None]
             if step.kind == "relu":
                 wanted &= (own[UPPER] > 0) & ((own[LOWER] < 0) | effort.on_stable)
             bounds, rates = np.full(sides.shape, -np.inf), effort.rates()
@@ -143,6 +150,17 @@ class Walk:
             room = max(_FEWEST_ROWS // len(domains), _CHUNK_ENTRIES // (width * len(domains)), 4)
             places, side = np.divmod(ranked[stop : (stop := min(stop + room, counts.max())), domains], 2)
             yield order[places], domains, side
+
+    @cached_property
+    def _is_relevant(self) -> Bools:
+        """By variable: whether any row depends on it."""
+        everything, top = np.ones(self.network.variables, np.bool_), len(self.network.steps) - 1
+        needed = needed_elements(self.network, everything, top, np.arange(self.network.steps[top].size), None)[0]
+        is_relevant = ~everything
+        for place, elements in needed.items():
+            if isinstance(step := self.network.steps[place], Nonlinear):
+                is_relevant[step.first + elements] = True
+        return is_relevant
 
     @cached_property
     def _chain(self) -> Chain | None:
@@ -181,11 +199,20 @@ class Walk:
             for source, matrix in zip(step.sources, getattr(step, "matrices", [None]), strict=False):
                 if matrix is None or matrix.ndim == 1:
                     position = np.maximum(position, found[source])
+                elif isinstance(matrix, Convolution):
+                    position = np.resize(found[source][matrix.reads.max(axis=0)], step.size)
                 elif not isinstance(matrix, np.ndarray):
                     rows = np.flatnonzero(np.diff(matrix.indptr))
                     position[rows] = np.maximum(position[rows], found[source][matrix.indices[matrix.indptr[rows]]])
             found.append(position)
         return found
+
+
+def _narrow(own: Array, centre: Array, radius: Array) -> None:
+    radius = radius + own[NOISE]
+    is_known = np.abs(centre) + radius < np.inf
+    own[LOWER] = np.where(is_known, np.maximum(own[LOWER], centre - radius), own[LOWER])
+    own[UPPER] = np.where(is_known, np.minimum(own[UPPER], centre + radius), own[UPPER])
 
 
 def _climb(backward: Pass, objective: Floats, rates: Floats) -> Floats:

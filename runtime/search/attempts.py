@@ -40,6 +40,15 @@ def domains_of(nodes: Sequence[Node]) -> Ints:
     return np.array([node.domain for node in nodes], np.int64)
 
 
+def goal_margins(audit: Audit, inputs: Floats, outputs: Floats, roots: Ints) -> Floats:
+    """Goals by points, each in one of the claim's `roots`."""
+    logic, last = audit.claim.logic, audit.walk.network.steps[-2]
+    assert isinstance(last, Linear)
+    rows = times(last.matrices[0], inputs) + times(last.matrices[1], outputs) + audit.claim.offsets[:, roots]
+    by_clause = [rows[clause].max(axis=0, initial=-np.inf) for clause in logic.clauses]
+    return logic.floors(np.reshape(by_clause, (-1, len(roots))))
+
+
 @dataclass(slots=True)
 class Failure:
     node: Node
@@ -126,7 +135,8 @@ class Attempts:
                     is_changed[place] = len(self._audit.apply(column.step(own, np.zeros(1, np.int64))))
                     hints.mixes[:, place], hints.multipliers[:, place] = own.mixes[:, 0], own.multipliers[:, 0]
                     bounds[place] = column.bound(own)[0][0]
-        margins = self._margins(probes, columns.domains)
+        roots = self._audit.roots[self._audit.roots_of(columns.domains)]
+        margins = goal_margins(self._audit, probes, self._evaluator.forward(probes)[0], roots)
         lowest = np.where(np.array([node.goals for node in nodes]).T, margins, np.inf).min(axis=0)
         near = _NEAR * noise + 1e-90
         is_tie = is_finite & ~is_changed & (lowest >= -near) & ((lowest <= near) | (bounds >= -near))
@@ -159,14 +169,6 @@ class Attempts:
         for failure, variable, cut in zip(failures, variables.tolist(), cuts.tolist(), strict=True):
             failure.variable, failure.cut = variable, cut
         return failures
-
-    def _margins(self, points: Floats, domains: Ints) -> Floats:
-        """Goals by points."""
-        audit, logic, last = self._audit, self._audit.claim.logic, self._audit.walk.network.steps[-2]
-        assert isinstance(last, Linear)
-        rows = times(last.matrices[0], points) + times(last.matrices[1], self._evaluator.forward(points)[0])
-        rows += audit.claim.offsets[:, audit.roots[audit.roots_of(domains)]]
-        return logic.floors(np.array([rows[clause].max(axis=0, initial=-np.inf) for clause in logic.clauses]))
 
     def _overflows(self, points: Floats) -> Bools:
         ends = np.zeros((3, self._audit.walk.network.variables, points.shape[1]))

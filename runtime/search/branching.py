@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
@@ -32,7 +33,9 @@ class Probes(NamedTuple):
 class Branching:
     """Goals are the claim's. Roots are bounded first, and split only for the goals that are then released."""
 
-    def __init__(self, audit: Audit, evaluator: Evaluator, splits_inputs: bool, device: str) -> None:
+    def __init__(self, audit: Audit, evaluator: Evaluator, splits_inputs: bool, device: str, passes: int) -> None:
+        """`passes` is the effort on the roots. With none, their parts get none either, until `retry`."""
+        self.passes = passes
         self.audit, self._splits_inputs = audit, splits_inputs
         self._attempts = Attempts(audit, evaluator, device)
         roots, goals = len(audit.roots), len(audit.claim.logic.goals)
@@ -41,7 +44,7 @@ class Branching:
         self.unprovable = np.zeros((roots, goals), np.bool_)  # A point was seen at which a bound is not positive.
         self.spent = np.zeros(roots, np.int64)
         self.share_closed = 0.0
-        self._unbounded = [Node(root, root, self.wanted[root].copy(), 1 / roots, Effort(1)) for root in range(roots)]
+        self._unbounded = [Node(root, root, self.wanted[root].copy(), 1 / roots, Effort(passes)) for root in range(roots)]
         self._parked: list[Node] = []
         self._stack: list[Node] = []
         self._guide: Guide | None = None
@@ -61,11 +64,14 @@ class Branching:
         self._logged, variables = len(self.audit.log), self.audit.walk.network.variables
         return self._log_bytes + len(self._stack) * variables * (24 if self._splits_inputs else 1) > _MOST_BYTES
 
-    def release(self, goals: Bools, guide: Guide | None = None, effort: Effort | None = None) -> None:
-        """Go on from the roots, first along `guide` if there is one, and after bounding them with `effort`."""
+    def retry(self, passes: int) -> None:
+        """Bound the open roots again."""
+        self._unbounded, self._parked = [replace(node, effort=Effort(passes), starts={}) for node in self._parked], []
+        self.passes, self._seconds_per_domain = passes, 0.0
+
+    def release(self, goals: Bools, guide: Guide | None = None) -> None:
+        """Go on from the roots, first along `guide` if there is one."""
         nodes = [node for node in self._parked if (node.goals & goals & self.wanted[node.root]).any()]
-        if effort:
-            self._tighten([replace(node, effort=effort) for node in nodes])
         self._guide = guide or self._guide
         copies = []
         for node in nodes:
@@ -178,7 +184,7 @@ class Branching:
         for place, child in enumerate(children):
             failure, child.guide = failures[place // 2], -1
             if failure.variable < self.audit.walk.network.steps[0].size:
-                child.effort = Effort(2, failure.is_noisy)
+                child.effort = Effort(int(os.environ.get("CP",2)) if self.passes else 0, failure.is_noisy)
             else:
                 child.cuts = (*child.cuts, (failure.variable, 1 if place % 2 else -1))
         return children

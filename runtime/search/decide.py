@@ -85,7 +85,7 @@ def _unswept(
             is_plain = _are_plain(claim, case.region, options)
             plain = [entries[member] for member in claim.members[is_plain]]
             yield from ((task, entries[member]) for member in claim.members[~is_plain])
-            yield from ((task, entry) for entry in _sweep(task, plain, deadline))
+            yield from ((task, entry) for entry in _sweep(task, plain, deadline, options.attack))
 
 
 def _are_plain(claim: Claim, region: Region, options: Options) -> Bools:
@@ -98,11 +98,11 @@ def _are_plain(claim: Claim, region: Region, options: Options) -> Bools:
     return np.isin(claim.members, claim.root_members) & ~np.isin(claim.members, claim.root_members[~is_sure])
 
 
-def _sweep(task: Task, entries: list[Progress], deadline: Deadline) -> Iterator[Progress]:
+def _sweep(task: Task, entries: list[Progress], deadline: Deadline, attack: bool) -> Iterator[Progress]:
     size, start = _FIRST_SWEEP, 0
     while len(entries) >= _FEWEST_SWEPT and start < len(entries) and not deadline.passed:
         try:
-            clock, sweep = Deadline(_SWEEP_SECONDS), Sweep(task, entries[start : start + size])
+            clock, sweep = Deadline(_SWEEP_SECONDS), Sweep(task, entries[start : start + size], attack)
         except NoRule:
             break
         rest, start = sweep.run(), start + size

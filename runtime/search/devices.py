@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from propc.runtime.checker.convolution import Convolution
 from propc.runtime.checker.lines import DEFAULT
 from propc.runtime.checker.passes import Pass
 from propc.speclang.errors import PropcError
@@ -31,6 +32,8 @@ def _to_torch(device: str, array: Any) -> Any:
 
     if isinstance(array, np.ndarray):
         return torch.as_tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=device)
+    if isinstance(array, Convolution):
+        return array.moved(partial(_to_torch, device), partial(torch.zeros, device=device))
     entries = array.tocoo()
     places, values = np.stack([entries.row, entries.col]).astype(np.int64), entries.data.astype(np.float32)
     return torch.sparse_coo_tensor(
@@ -39,6 +42,8 @@ def _to_torch(device: str, array: Any) -> Any:
 
 
 def _to_float32(array: Any) -> Any:
+    if isinstance(array, Convolution):
+        return array.moved(_to_float32, np.zeros)
     return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
@@ -64,7 +69,7 @@ class Runner:
 
         def link(own: Any) -> Any:
             matrix = moved(own.matrix)
-            transposed = moved(own.transposed) if self._there is not _to_float32 or matrix is None else matrix.T
+            transposed = matrix.T if hasattr(matrix, "nnz") else moved(own.transposed)
             return own._replace(matrix=matrix, transposed=transposed, places=moved(own.places))
 
         stages = [

@@ -131,6 +131,11 @@ class Columns:
         groups = slice(len(tunable)), slice(len(tunable), end := len(tunable) + len(multiplied)), slice(end, None)
         point = np.concatenate([hints.slopes[tunable], hints.multipliers[multiplied], hints.mixes])
         best, best_bounds, active = point.copy(), np.full(point.shape[1], -np.inf), np.arange(point.shape[1])
+        # A row's own lower end may already do, which no line can match where a function is nearly flat.
+        floors = np.where(self.mask & (self._row_floors > 0), self._row_floors, 0)
+        if (settled := floors.any(axis=0)).any():
+            best[groups[2], settled] = (np.arange(len(floors))[:, None] == floors.argmax(axis=0))[:, settled]
+            best_bounds[settled] = floors.max(axis=0)[settled]
         runner = Runner(self.backward, tunable, multiplied, device)
         fixed = [*table[LEAST : MOST + 1, tunable], *table[LOWER : UPPER + 1, multiplied], self.mask, self.offsets]
         rates, mean, square = np.zeros((3, *point.shape))

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 # Once a proof seems out of reach, this many more boxes or domains may still bring a witness or settle a tie.
 _BOXES_AFTER_A_TIE, _DOMAINS_AFTER_A_TIE = 20_000, 200
 _HANDOVER_SECONDS = 0.5  # How long goals that the kernel has finished wait for the others.
-_ROOT_SECONDS, _ROOT_PASSES = 2.0, 12  # For better bounds on the roots, before neurons are split.
+import os
+_ROOT_SECONDS, _ROOT_PASSES = float(os.environ.get("RS",2)), 12  # For better bounds on the roots, before neurons are split.
 
 
 class Prover:
@@ -31,7 +32,7 @@ class Prover:
     def __init__(self, task: Task, roots: Ints, arithmetic: Arithmetic, problem: Problem | None) -> None:
         self.arithmetic, self._task, self._problem = arithmetic, task, problem
         self._splits_inputs = task.has_few_inputs(roots)
-        self._branching = Branching(task.audit(roots, arithmetic), task.evaluator, self._splits_inputs, task.device)
+        self._branching = Branching(task.audit(roots, arithmetic), task.evaluator, self._splits_inputs, task.device, task.first_passes(roots))
         self.evidence = [Evidence(task.subject, self._branching.audit, roots)]
         self._kernel: Splitting | None = None
         self._slopes: SlopeSearch | None = None
@@ -85,7 +86,7 @@ class Prover:
         probes = None
         if branching.has_new_roots:
             probes = self._branch()
-            self._root_seconds += perf_counter() - started
+            self._root_seconds = perf_counter() - started
         elif self._slope_roots is not None:
             self._slopes = SlopeSearch(self._task.audit(self._slope_roots, self.arithmetic, by_slopes=True))
             self.evidence.append(Evidence(self._task.subject, self._slopes.audit, self._slope_roots))
@@ -94,13 +95,20 @@ class Prover:
             probes = self._branch()
         elif self._held.any() and self._problem and self._splits_inputs and self._task.suits_kernel:
             probes = self._explore(self._problem)
+        elif self._held.any() and (passes := self._more_passes()):
+            branching.retry(passes)
         elif self._held.any():
-            passes = min(_ROOT_PASSES, int(_ROOT_SECONDS / self._root_seconds))
-            effort = Effort(passes) if passes > 2 and not self._splits_inputs else None
-            branching.release(self._task.needed_by(self._held), effort=effort)
+            branching.release(self._task.needed_by(self._held))
             self._held[:] = False
         self._slope_credit += perf_counter() - started
         return probes
+
+    def _more_passes(self) -> int:
+        """Splitting a neuron keeps the roots' bounds, so those deserve more work first."""
+        if self._splits_inputs or self._branching.passes > 1:
+            return 0
+        passes = min(_ROOT_PASSES, int(_ROOT_SECONDS / self._root_seconds))
+        return 1 if not self._branching.passes else passes * (passes > 2)
 
     def _branch(self) -> Probes | None:
         branching, before = self._branching, self._branching.spent.sum()

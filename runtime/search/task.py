@@ -9,6 +9,8 @@ from propc.compiler.compiled import Case
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.passes import Simplifier
 from propc.runtime.checker.audit import Audit
+from propc.runtime.checker.convolution import Convolution
+from propc.runtime.checker.network import Linear
 from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
 from propc.runtime.search.outcomes import Verdict
@@ -17,7 +19,8 @@ from propc.speclang.numbers import Array, Bools, Ints
 from propc.speclang.spec import Arithmetic
 
 _MOST_INPUTS_TO_SPLIT = 16
-_MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 4096
+_MOST_WORK, _MOST_WORK_A_BOX = 1e11, 3e8  # Variables times weights. Past these, forward bounds go first or alone.
+_MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 1024
 
 
 class Task:
@@ -69,6 +72,13 @@ class Task:
         lower, upper = self.subject.claim.root_ends[roots].swapaxes(0, 1)
         is_free = upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200
         return bool(is_free.sum(axis=1).max() <= _MOST_INPUTS_TO_SPLIT)
+
+    def first_passes(self, roots: Ints) -> int:
+        """Back-substitution for every neuron takes time quadratic in their number."""
+        network = self.subject.network
+        matrices = (m for step in network.steps if isinstance(step, Linear) for m in step.matrices if m is not None)
+        weights = sum(m.weights.size * m.rows.area if isinstance(m, Convolution) else m.size for m in matrices)
+        return int(network.variables * weights < (_MOST_WORK_A_BOX if self.has_few_inputs(roots) else _MOST_WORK))
 
     @cached_property
     def suits_kernel(self) -> bool:
