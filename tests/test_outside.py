@@ -13,9 +13,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import graph, identity, mlp, run
+from helpers import cli, graph, identity, mlp, run
 from torch import nn
 
+import propc
 from propc.compiler.system import Models
 from propc.runtime.outside import processes
 from propc.runtime.outside.ask import ask_solver
@@ -252,3 +253,25 @@ finally:
         os.killpg(process.pid, stop)
     wait_for(lambda: not scratch.exists())
     assert not survivors(ids)
+
+
+def test_certify_reports_another_solvers_answer_as_its_own_word(load, mock, tmp_path):
+    spec, model = load(NOTCH), identity(2)
+    report = propc.certify(spec, model, attack=False, solver=mock(saying("unsat")), solver_files=tmp_path / "kept")
+    proved, handed = report.requirements
+    assert (proved.outcome, proved.solver_result, handed.outcome) == ("certified", None, "unknown")
+    (graph_file,) = (tmp_path / "kept").glob("*/margin.onnx")
+    assert hashlib.sha256(graph_file.read_bytes()).hexdigest() in handed.reason and "not checked" in str(report)
+    onnx.save(model, tmp_path / "m.onnx")
+    result = cli("verify", spec.path, "--network", tmp_path / "m.onnx", "--no-attack", "--solver", f"{PYTHON} -m propc")
+    assert result.stdout.startswith("sat")
+
+
+def test_the_wrapper_hands_open_cells_to_a_solver(load, mock):
+    wrapper = propc.PropertyModelWrapper(
+        nn.Linear(2, 2), (2,), load(HEADER + "property p { require y[0] <= y[1] }"), nn.MSELoss(), 1
+    )
+    with torch.no_grad():
+        wrapper.model.weight.fill_(1), wrapper.model.bias.fill_(0)
+    (cell,) = wrapper.certify_properties(complete=True, solver=mock(saying("unsat")))["cells"]
+    assert (cell["outcome"], cell["solver"]["answer"]) == ("unknown", "unsat")

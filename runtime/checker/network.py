@@ -21,8 +21,9 @@ Matrix = Any
 Kind = Literal["input", "same", "relu", "product"] | net.FunctionName
 
 _LARGEST_DENSE = 1 << 14  # Entries of a matrix that is mostly zeros.
-import os
-_LARGEST_SPARSE = int(os.environ.get("LS",1<<20))  # Entries of a convolution. Up to here, leaving out dead neurons gains more than dense products.
+_LARGEST_SPARSE = (
+    1 << 23
+)  # Entries of a convolution. Up to here, leaving out dead neurons gains more than dense products.
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +189,7 @@ def _picked(network: Network, sources: tuple[int, ...], picks: Ints) -> int:
 def _repeated(matrix: Floats, size: int) -> Matrix:
     """`matrix` along the diagonal, as often as gives `size` rows."""
     (height, width), count = matrix.shape, size // len(matrix)
-    if count == 1 and (matrix.size <= 16 * _LARGEST_DENSE or 16 * np.count_nonzero(matrix) > matrix.size):
+    if count == 1 and (matrix.size <= _LARGEST_DENSE or 16 * np.count_nonzero(matrix) > matrix.size):
         return np.ascontiguousarray(matrix)
     rows, columns = np.nonzero(matrix)
     blocks = np.arange(count)[:, None]
@@ -203,8 +204,13 @@ def _convolution(node: net.Conv, weight: Floats) -> Matrix:
     x = column * node.stride[1] - node.padding[1] + across * node.dilation[1]
     if node.groups == 1 and node.size * weight[0].size > _LARGEST_SPARSE:
         reads = np.where((y >= 0) & (y < height) & (x >= 0) & (x < width), y * width + x, -1)
-        rows, columns = Side(np.arange(node.size), node.size // channels), Side(np.arange(math.prod(node.input_shape)), height * width)
-        return Convolution(weight.reshape(channels, weight.shape[1], -1).T.copy(), reads.reshape(rows.area, -1).T, rows, columns)
+        rows, columns = (
+            Side(np.arange(node.size), node.size // channels),
+            Side(np.arange(math.prod(node.input_shape)), height * width),
+        )
+        return Convolution(
+            weight.reshape(channels, weight.shape[1], -1).T.copy(), reads.reshape(rows.area, -1).T, rows, columns
+        )
     from scipy.sparse import csr_array
 
     tap = (depth * weight.shape[2] + down) * weight.shape[3] + across

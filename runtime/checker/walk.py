@@ -12,7 +12,7 @@ import numpy as np
 from propc.runtime.checker.convolution import Convolution
 from propc.runtime.checker.forms import CENTRE, RADIUS, bent, of_inputs, spread, through
 from propc.runtime.checker.lines import DEFAULT, FIELDS, LEAST, LOWER, MOST, NOISE, UPPER, Rounding, draw
-from propc.runtime.checker.network import Linear, Network, Nonlinear, times
+from propc.runtime.checker.network import Linear, Network, Nonlinear
 from propc.runtime.checker.passes import Pass, needed_elements
 from propc.runtime.clock import Deadline
 from propc.speclang.numbers import Array, Bools, Floats, Ints
@@ -93,7 +93,9 @@ class Walk:
                     if effort.passes and step.kind != "same" and self._mixings[source] > 1:
                         self._substitute(step, source, own, table, alive, effort, deadline)
                 low, high = draw(step, table, rounding)
-                value = intervals[place] = np.stack([(low + high) * half, (high - low) * half, np.maximum(-low, high)], 1)
+                value = intervals[place] = np.stack(
+                    [(low + high) * half, (high - low) * half, np.maximum(-low, high)], 1
+                )
                 alive[step.operands[0]] = (table[MOST, step.operands[0]] != 0).any(axis=1)
                 if affine:
                     forms[place] = bent(step, affine, table, rounding.own)

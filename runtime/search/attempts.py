@@ -20,6 +20,7 @@ from propc.speclang.numbers import Bools, Floats, Ints
 
 _STEPS, _MOST_COLUMNS = 21, 1024
 _EXACT_FAILURES = 24  # Fractions are slow, so they get only this many tries in vain.
+_STALLED = 0.97  # A bound that keeps more of its parent's miss than this.
 _NEAR = 8  # A value within this many times the rounding allowance may be a tie.
 
 
@@ -30,6 +31,7 @@ class Node:
     goals: Bools  # Those still to prove here.
     share: float  # Of the region, counting each split as a half.
     effort: Effort | None  # For its bounds, unless it keeps those that it has.
+    parent_bound: float = -np.inf
     guide: int = -1
     guided_leaves: int = 0  # Those below the last ancestor that was bounded.
     cuts: tuple[tuple[int, int], ...] = ()  # The neurons split so far, each with 1 if it is above the cut, else -1.
@@ -161,7 +163,13 @@ class Attempts:
         middles = lower / 2 + upper / 2
         widths = (upper - lower) * ((lower < middles) & (middles < upper))
         scores = input_scores(columns, costs, self._inputs) * (widths > 0) * is_finite if splits_inputs else 0 * widths
-        axes = np.where(scores.any(axis=0), scores, widths).argmax(axis=0)
+        # Scores can keep choosing one input in vain. Then the one that has been cut least gets its turn.
+        is_stalled = bounds < _STALLED * np.array([node.parent_bound for node in nodes])
+        shares = np.nan_to_num(widths / np.diff(self._audit.claim.root_ends[roots], axis=1)[:, 0].T)
+        shares *= (scores > 0) | ~scores.any(axis=0)
+        axes = np.where(scores.any(axis=0) & ~is_stalled, scores, shares * (widths > 1e-9 * widths.max(axis=0))).argmax(
+            axis=0
+        )
         variables, cuts = np.where(widths.any(axis=0), axes, -1), middles[axes, np.arange(len(nodes))]
         if not splits_inputs and (by_neuron := is_finite & ~is_linear).any():
             neurons, own_cuts = best_neurons(columns, hints, result, costs)

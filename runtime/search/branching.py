@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
@@ -44,7 +43,9 @@ class Branching:
         self.unprovable = np.zeros((roots, goals), np.bool_)  # A point was seen at which a bound is not positive.
         self.spent = np.zeros(roots, np.int64)
         self.share_closed = 0.0
-        self._unbounded = [Node(root, root, self.wanted[root].copy(), 1 / roots, Effort(passes)) for root in range(roots)]
+        self._unbounded = [
+            Node(root, root, self.wanted[root].copy(), 1 / roots, Effort(passes)) for root in range(roots)
+        ]
         self._parked: list[Node] = []
         self._stack: list[Node] = []
         self._guide: Guide | None = None
@@ -182,9 +183,10 @@ class Branching:
         variables = np.array([failure.variable for failure in failures], np.int64)
         children = self._split([f.node for f in failures], variables, np.array([f.cut for f in failures], np.float64))
         for place, child in enumerate(children):
-            failure, child.guide = failures[place // 2], -1
+            failure = failures[place // 2]
+            child.guide, child.parent_bound = -1, failure.bound
             if failure.variable < self.audit.walk.network.steps[0].size:
-                child.effort = Effort(int(os.environ.get("CP",2)) if self.passes else 0, failure.is_noisy)
+                child.effort = Effort(2 if self.audit.walk.is_compiled else min(self.passes, 1), failure.is_noisy)
             else:
                 child.cuts = (*child.cuts, (failure.variable, 1 if place % 2 else -1))
         return children

@@ -14,7 +14,7 @@ from propc.runtime.checker.steps import SLOPE_SCALE, Prove
 from propc.runtime.search.devices import Runner
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
-_SLOPE_RATE, _MULTIPLIER_RATE, _MIX_RATE, _DECAY = 0.3, 0.3, 0.15, 0.92
+_SLOPE_RATE, _MULTIPLIER_RATE, _MIX_RATE, _DECAY = 0.2, 0.6, 0.15, 0.92
 _REVIEW_STEPS, _PATIENCE = 5, 4  # A column goes on while it would reach zero in this many more reviews.
 _MOST_TRIED_ALONE = 16
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from propc.runtime.checker.walk import Effort
 from propc.runtime.search.branching import Branching, Probes
 from propc.runtime.search.outcomes import Evidence
 from propc.runtime.search.problem import Problem
@@ -22,8 +21,7 @@ if TYPE_CHECKING:
 # Once a proof seems out of reach, this many more boxes or domains may still bring a witness or settle a tie.
 _BOXES_AFTER_A_TIE, _DOMAINS_AFTER_A_TIE = 20_000, 200
 _HANDOVER_SECONDS = 0.5  # How long goals that the kernel has finished wait for the others.
-import os
-_ROOT_SECONDS, _ROOT_PASSES = float(os.environ.get("RS",2)), 12  # For better bounds on the roots, before neurons are split.
+_ROOT_SECONDS, _ROOT_PASSES = 2.0, 12  # For better bounds on the roots, before neurons are split.
 
 
 class Prover:
@@ -32,7 +30,9 @@ class Prover:
     def __init__(self, task: Task, roots: Ints, arithmetic: Arithmetic, problem: Problem | None) -> None:
         self.arithmetic, self._task, self._problem = arithmetic, task, problem
         self._splits_inputs = task.has_few_inputs(roots)
-        self._branching = Branching(task.audit(roots, arithmetic), task.evaluator, self._splits_inputs, task.device, task.first_passes(roots))
+        self._branching = Branching(
+            task.audit(roots, arithmetic), task.evaluator, self._splits_inputs, task.device, task.first_passes(roots)
+        )
         self.evidence = [Evidence(task.subject, self._branching.audit, roots)]
         self._kernel: Splitting | None = None
         self._slopes: SlopeSearch | None = None

@@ -11,7 +11,7 @@ from propc.runtime.search.hints import Columns, Hints
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
 _LINEAR_SHARE = 0.01
-_SHORTLIST = 3  # From each of two estimates.
+_SHORTLIST = 2  # From each of two estimates.
 
 
 def slack(columns: Columns, result: Result) -> Floats:
@@ -67,17 +67,11 @@ def best_neurons(columns: Columns, hints: Hints, result: Result, costs: Floats) 
     shortlist = np.concatenate(lists)
     cuts = np.where(is_relu, 0, (table[LOWER] + table[UPPER]) / 2)[shortlist, everything]
     merits = np.zeros(shortlist.shape)
-    base = columns.bound(hints)[0]
     for merit, places, own in zip(merits, shortlist, cuts, strict=True):
-        gains = [_bound_after(columns, hints, places, own, end) - base for end in (LOWER, UPPER)]
-        merit[:] = np.where(costs[places, everything] > 0, np.nan_to_num(_merit(gains, -base)), -np.inf)
+        halves = sum(np.minimum(_bound_after(columns, hints, places, own, end), 0) for end in (LOWER, UPPER))
+        merit[:] = np.where(costs[places, everything] > 0, np.nan_to_num(halves), -np.inf)
     best = merits.argmax(axis=0)
     return backward.variables[shortlist[best, everything]], cuts[best, everything]
-
-
-def _merit(gains: list[Floats], miss: Floats) -> Floats:
-    low, high = np.minimum(*gains), np.maximum(*gains)
-    return np.asarray(np.minimum(low, miss) + 0.3 * np.minimum(high, miss))
 
 
 def _bound_after(columns: Columns, hints: Hints, places: Ints, cuts: Floats, end: int) -> Floats:

@@ -17,7 +17,7 @@ from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Bools, Floats
 
 _ATTACK_SHARE = 0.2  # Of the time spent on proving.
-_LAST_ROUNDS, _ROUNDS_WITHOUT_BOUNDS = 4, 60  # Of the attack, before the answer is unknown.
+_LAST_ROUNDS, _ROUNDS_WITHOUT_BOUNDS = 4, 20  # Of the attack, before the answer is unknown.
 
 _TIE = "its margin comes within rounding of zero, or below, but no input of the model's type was found to break it"
 _NO_ATTACK = "it cannot be proved, and the attack is off"

@@ -19,7 +19,8 @@ from propc.speclang.numbers import Array, Bools, Ints
 from propc.speclang.spec import Arithmetic
 
 _MOST_INPUTS_TO_SPLIT = 16
-_MOST_WORK, _MOST_WORK_A_BOX = 1e11, 3e8  # Variables times weights. Past these, forward bounds go first or alone.
+_MOST_VARIABLES_A_BOX = 1500  # Past this, input splitting does better with forward bounds alone.
+_MOST_WORK = 1e11  # Variables times weights. Past this, forward bounds are tried first.
 _MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 1024
 
 
@@ -76,9 +77,11 @@ class Task:
     def first_passes(self, roots: Ints) -> int:
         """Back-substitution for every neuron takes time quadratic in their number."""
         network = self.subject.network
+        if self.has_few_inputs(roots):
+            return int(network.variables < _MOST_VARIABLES_A_BOX)
         matrices = (m for step in network.steps if isinstance(step, Linear) for m in step.matrices if m is not None)
-        weights = sum(m.weights.size * m.rows.area if isinstance(m, Convolution) else m.size for m in matrices)
-        return int(network.variables * weights < (_MOST_WORK_A_BOX if self.has_few_inputs(roots) else _MOST_WORK))
+        weights = sum(m.weights.size * m.rows.area if isinstance(m, Convolution) else (m != 0).sum() for m in matrices)
+        return int(network.variables * weights < _MOST_WORK)
 
     @cached_property
     def suits_kernel(self) -> bool:
