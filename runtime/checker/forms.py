@@ -31,8 +31,9 @@ def through(step: Linear, sources: Sequence[Array], parts: int, unsigned: slice,
     return form
 
 
-def of_inputs(lower: Floats, upper: Floats, own: float) -> Floats | None:
+def of_inputs(ends: Floats, own: float) -> Floats | None:
     """None unless each domain has few inputs that are not pinned."""
+    lower, upper = ends
     radii, size = (upper - lower) / 2, np.maximum(-lower, upper)
     is_free = radii > 1e-12 * size + 1e-200
     if not 0 < (count := is_free.sum(axis=0).max()) <= _MOST_GENERATORS:

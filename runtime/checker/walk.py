@@ -72,7 +72,7 @@ class Walk:
         last_use = {source: place for place, step in enumerate(steps) for source in step.sources}
         intervals: dict[int, Array] = {}  # With a third part, SIZE: the same sums over absolute values.
         reaches: list[Array] = []
-        first = None if ends.dtype == object else of_inputs(*table[:NOISE, : steps[0].size], rounding.own)
+        first = None if ends.dtype == object else of_inputs(table[:NOISE, : steps[0].size], rounding.own)
         forms = {} if first is None or (self._is_narrow and effort.passes) else {0: first}
         for place, step in enumerate(steps):
             sources, affine = [intervals[s] for s in step.sources], [forms[s] for s in step.sources if forms]

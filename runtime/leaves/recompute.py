@@ -111,7 +111,7 @@ class Entries:
         parts, evaluator = [], Evaluator(self._subject.system.net, np.float64)
         for own in (slice(start, start + _BATCH) for start in range(0, len(boxes), _BATCH)):
             audit = self._audit(boxes[own], targets[own])
-            branching = Branching(audit, evaluator, boxes.shape[2] <= _MOST_INPUTS_TO_SPLIT, "cpu")
+            branching = Branching(audit, evaluator, boxes.shape[2] <= _MOST_INPUTS_TO_SPLIT, "cpu", 1)
             branching.wanted &= wanted[own]
             while not branching.is_exhausted:
                 had_new_roots = branching.has_new_roots
