@@ -54,7 +54,7 @@ class Evaluator:
 
     def __init__(self, network: net.Net, dtype: FloatType) -> None:
         self.nodes, self._dtype = network.nodes, dtype
-        self._weights = {name: weight.astype(dtype, copy=False) for name, weight in network.weights.items()}
+        self.weights = {name: weight.astype(dtype, copy=False) for name, weight in network.weights.items()}
         self._varies = [True]
         for node in self.nodes[1:]:
             self._varies.append(any(self._varies[source] for source in net.sources(node)))
@@ -70,26 +70,55 @@ class Evaluator:
 
     def gradient(self, values: Sequence[Array], on_outputs: Array, slope: Slope = function_slope) -> Array:
         """The gradient by the inputs of `sum(on_outputs * outputs)`, at the `values` of a forward pass."""
-        pending = {len(self.nodes) - 1: on_outputs.astype(self._dtype, copy=False)}
+        pulled = self.pulled(values, on_outputs, slope, keeps_all=False)
+        return pulled[0] if 0 in pulled else np.zeros_like(values[0])
+
+    def pulled(
+        self, values: Sequence[Array], on_outputs: Array, slope: Slope = function_slope, keeps_all: bool = True
+    ) -> dict[int, Array]:
+        """The same gradient by the value of each node that it reaches."""
+        found = {len(self.nodes) - 1: on_outputs.astype(self._dtype, copy=False)}
         with np.errstate(all="ignore"):
             for place in range(len(self.nodes) - 1, 0, -1):
-                if place in pending and self._varies[place]:
-                    parts = self._pull_back(place, values, pending.pop(place), slope)
+                if place in found and self._varies[place]:
+                    parts = self._pull_back(place, values, found[place] if keeps_all else found.pop(place), slope)
                     for source, part in zip(net.sources(self.nodes[place]), parts, strict=True):
-                        if self._varies[source]:
-                            pending[source] = pending[source] + part if source in pending else part
-        return pending[0] if 0 in pending else np.zeros_like(values[0])
+                        if self._varies[source] or keeps_all:
+                            found[source] = found[source] + part if source in found else part
+        return found
+
+    def weight_gradients(self, values: Sequence[Array], pulled: dict[int, Array], names: Sequence[str]) -> dict[str, Array]:
+        """By the `names` of some constants, and of weights and biases of dense and convolutional nodes."""
+        found = {name: np.zeros_like(self.weights[name]) for name in names}
+        for place, above in pulled.items():
+            node, parts = self.nodes[place], []
+            if not (self._varies[place] or isinstance(node, net.Constant)) or found.keys().isdisjoint(net.weight_names(node)):
+                continue
+            if isinstance(node, net.Constant):
+                parts = [above.sum(axis=1)]
+            elif isinstance(node, net.Dense):
+                height, width = self._matrix(node).shape
+                rows, sources = above.reshape(-1, height, above.shape[1]), values[node.source].reshape(-1, width, above.shape[1])
+                matrix = (rows @ sources.swapaxes(1, 2)).sum(axis=0)
+                parts = [matrix if node.transposed else matrix.T, rows.sum(axis=(0, 2))]
+            elif isinstance(node, net.Conv):
+                patches, channels = self._patches(node, values[node.source]), above.reshape(len(self.weights[node.weight]), -1)
+                parts = [channels.reshape(node.groups, -1, channels.shape[1]) @ patches.swapaxes(1, 2), channels.sum(axis=1)]
+            for name, part in zip(net.weight_names(node), parts, strict=False):
+                if name in found:
+                    found[name] += part.reshape(found[name].shape)
+        return found
 
     def apply(self, node: net.Node, operands: Sequence[Array]) -> Array:
         match node:
             case net.Input():
                 raise ValueError("only the first node is an input")
             case net.Constant():
-                return self._weights[node.weight].reshape(-1, 1)
+                return self.weights[node.weight].reshape(-1, 1)
             case net.Dense():
                 result = _times(self._matrix(node), operands[0])
                 if node.bias:
-                    result += self._weights[node.bias][:, None]
+                    result += self.weights[node.bias][:, None]
                 return result.reshape(node.size, -1)
             case net.Conv():
                 return self._convolve(node, operands[0])
@@ -102,7 +131,7 @@ class Evaluator:
             case net.Product():
                 return reduce(np.multiply, operands)
             case net.Scale():
-                return np.asarray(operands[0] * self._weights[node.weight].reshape(-1, 1))
+                return np.asarray(operands[0] * self.weights[node.weight].reshape(-1, 1))
             case net.Relu():
                 return np.asarray(np.maximum(operands[0], 0))
             case net.Max():
@@ -142,7 +171,7 @@ class Evaluator:
 
     def _matrix(self, node: net.Dense) -> Array:
         """Outputs by inputs."""
-        return self._weights[node.weight] if node.transposed else self._weights[node.weight].T
+        return self.weights[node.weight] if node.transposed else self.weights[node.weight].T
 
     def _scatter(self, node: net.Index, above: Array, size: int) -> Array:
         count = above.shape[1]
@@ -155,21 +184,25 @@ class Evaluator:
         result[node.picks] = above
         return result
 
-    def _convolve(self, node: net.Conv, source: Array) -> Array:
-        weight, count = self._weights[node.weight], source.shape[1]
+    def _patches(self, node: net.Conv, source: Array) -> Array:
+        """Groups by a filter's weights by positions and points."""
+        weight, count = self.weights[node.weight], source.shape[1]
         padded, inside = _canvas(node, count, self._dtype)
         inside[...] = source.reshape(inside.shape)
         patches = np.empty((len(padded), weight[0, 0].size, *node.output_shape[1:], count), self._dtype)
         for tap, window in enumerate(_taps(node, weight, padded)):
             patches[:, tap] = window
-        filters = weight.reshape(node.groups, -1, weight[0].size)
-        result = (filters @ patches.reshape(node.groups, weight[0].size, -1)).reshape(len(weight), -1)
+        return patches.reshape(node.groups, weight[0].size, -1)
+
+    def _convolve(self, node: net.Conv, source: Array) -> Array:
+        weight, count = self.weights[node.weight], source.shape[1]
+        result = (weight.reshape(node.groups, -1, weight[0].size) @ self._patches(node, source)).reshape(len(weight), -1)
         if node.bias:
-            result += self._weights[node.bias][:, None]
+            result += self.weights[node.bias][:, None]
         return np.asarray(result.reshape(node.size, count))
 
     def _convolve_back(self, node: net.Conv, above: Array) -> Array:
-        weight, count = self._weights[node.weight], above.shape[1]
+        weight, count = self.weights[node.weight], above.shape[1]
         padded, inside = _canvas(node, count, self._dtype)
         filters = weight.reshape(node.groups, -1, weight[0].size)
         patches = filters.swapaxes(1, 2) @ above.reshape(*filters.shape[:2], -1)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from propc.api import Specification, certify, check, load
     from propc.loaders import load_vnnlib_problem, load_vnnlib_property
     from propc.properties import PropertySpec
+    from propc.repairing import repair
     from propc.report import Report
     from propc.speclang.builder import And, Box, Ge, Gt, Le, Lt, Or, Outputs
     from propc.speclang.errors import PropcError
@@ -17,11 +18,11 @@ __version__ = "0.1.0"
 __all__ = [
     "And", "Box", "Ge", "Gt", "Le", "Lt", "Or", "Outputs", "PropcError", "PropertyModelWrapper", "PropertySpec",
     "Report", "Specification", "acasxu_property", "certify", "check", "download_acasxu", "load",
-    "load_acasxu", "load_vnnlib_problem", "load_vnnlib_property",
+    "load_acasxu", "load_vnnlib_problem", "load_vnnlib_property", "repair",
 ]  # fmt: skip
 
 # A name is imported on first use, from the first of these that has it, so that the light ones never load torch.
-_HOMES = ("speclang.builder", "properties", "api", "report", "loaders", "acasxu", "wrapper")
+_HOMES = ("speclang.builder", "properties", "api", "report", "repairing", "loaders", "acasxu", "wrapper")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,18 +9,20 @@ from decimal import ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from propc.checking import coverage
 from propc.compiler.compiled import CompiledProperty
+from propc.reports.files import save
 from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
 from propc.runtime.search.witness import Witness
 from propc.speclang.errors import PropcError
 from propc.speclang.evaluation import holds
 from propc.speclang.files import StrPath, write_atomically
+from propc.speclang.formula import Formula
 from propc.speclang.numbers import Floats
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Arithmetic, Signature, Spec, Tensor, scalings
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 _MOST_LISTED = 24  # Properties, requirements or values. Past this, the text gives counts and the first few.
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """A spec's own words cannot drive the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
@@ -64,6 +66,15 @@ class Counterexample:
     def signature(self) -> Signature:
         return self._property.signature
 
+    @property
+    def exact(self) -> tuple[Sequence[Fraction], Sequence[Fraction]]:
+        """The flat inputs and outputs, in the spec's units."""
+        return self._witness.x, self._witness.y
+
+    @property
+    def formula(self) -> Formula:
+        return self._property.cases[0].requirements[self._requirement].formula
+
     def _short_inputs(self) -> Sequence[Fraction]:
         """The fewest digits that still give the model the same input, and are still a counterexample."""
         witness, case = self._witness, self._property.cases[0]
@@ -79,7 +90,7 @@ class Counterexample:
                 is_same = np.float32(float((value - mean) / std)) == fed[axis] and case.region.contains(
                     trial, witness.box
                 )
-                if is_same and not holds(case.requirements[self._requirement].formula, trial, witness.y):
+                if is_same and not holds(self.formula, trial, witness.y):
                     short = trial
                     break
         return short
@@ -105,10 +116,10 @@ def _value_lines(
         unit, flat = f" {tensor.unit}" if tensor.unit else "", np.ravel(array)
         numbers = [format(value, style).removesuffix(".0") for value in flat[:_MOST_LISTED].tolist()]
         if tensor.size > _MOST_LISTED:
-            yield _plain(f"{name} = [{', '.join(numbers[:4])}, ...]{unit} ({tensor.size} values)")
+            yield plain(f"{name} = [{', '.join(numbers[:4])}, ...]{unit} ({tensor.size} values)")
         else:
             qualifier = signature.qualifier(tensor)
-            yield from (_plain(f"{qualifier}{tensor.element_name(k)} = {text}{unit}") for k, text in enumerate(numbers))
+            yield from (plain(f"{qualifier}{tensor.element_name(k)} = {text}{unit}") for k, text in enumerate(numbers))
 
 
 @dataclass(frozen=True)
@@ -161,7 +172,8 @@ class RequirementReport:
         witness = self._verdict.witness
         return Counterexample(witness, self._owner.compiled, self._place) if witness else None
 
-    def _summary(self) -> str:
+    @property
+    def summary(self) -> str:
         if self.margin is None:
             return ""
         if self.outcome == "violated":
@@ -176,13 +188,13 @@ class RequirementReport:
 class PropertyReport:
     """On one property, or one member of a family."""
 
-    _entry: Progress = field(repr=False)
+    entry: Progress = field(repr=False)
     _verdicts: tuple[Verdict, ...] = field(repr=False)
     name: str
 
     @cached_property
     def compiled(self) -> CompiledProperty:
-        return self._entry.property.member(self._entry.member)
+        return self.entry.property.member(self.entry.member)
 
     @property
     def outcome(self) -> Outcome:
@@ -195,26 +207,26 @@ class PropertyReport:
     @property
     def boxes(self) -> int:
         """How many boxes the search bounded."""
-        return self._entry.boxes
+        return self.entry.boxes
 
     @property
     def is_empty(self) -> bool:
-        return self._entry.is_empty
+        return self.entry.is_empty
 
     def __str__(self) -> str:
-        description, requirements = self._entry.property.description, self.requirements
-        lines = [_plain(f"{self.name}: {self.outcome}" + (f'  "{description}"' if description else ""))]
+        description, requirements = self.entry.property.description, self.requirements
+        lines = [plain(f"{self.name}: {self.outcome}" + (f'  "{description}"' if description else ""))]
         listed = _first_few(requirements)
         width = min(60, max(len(requirement.text) for requirement in listed))
-        lines += [_plain(f"  {r.outcome:<9}  {r.text:<{width}}  {r._summary()}").rstrip() for r in listed]
+        lines += [plain(f"  {r.outcome:<9}  {r.text:<{width}}  {r.summary}").rstrip() for r in listed]
         if len(listed) < len(requirements):
             lines.append(f"  ... {len(requirements)} requirements in all: {_counts(requirements)}")
         lines += [f"  Unknown, because {reason}." for reason in dict.fromkeys(r.reason for r in listed if r.reason)]
         if any(requirement.outcome == "timeout" for requirement in requirements):
-            lines.append(f"  Time ran out with about {min(self._entry.share_done, 0.999):.1%} of the region settled.")
+            lines.append(f"  Time ran out with about {min(self.entry.share_done, 0.999):.1%} of the region settled.")
         for requirement in [r for r in listed if r.counterexample][:3]:
             span = self.compiled.cases[0].requirements[requirement._place].span
-            lines += ["", _plain(f"  Counterexample to {requirement.text}" + (f"  ({span})" if span else ""))]
+            lines += ["", plain(f"  Counterexample to {requirement.text}" + (f"  ({span})" if span else ""))]
             lines += [f"    {line}" for line in str(requirement.counterexample).splitlines()]
         return "\n".join(lines)
 
@@ -238,12 +250,18 @@ class Report:
     properties: tuple[PropertyReport, ...]  # Empty if time ran out before the spec and the model were read.
     seconds: float
     source: Spec | None = field(repr=False)
-    _inputs: Sequence[StrPath] = field(repr=False)  # Files that must not be written over.
+    inputs: Sequence[StrPath] = field(repr=False)  # Files that must not be written over.
 
     @staticmethod
     def of(entries: Sequence[Progress], seconds: float, source: Spec | None, inputs: Sequence[StrPath]) -> Report:
         reports = (PropertyReport(e, tuple(e.verdicts), e.property.member_name(e.member)) for e in entries)
         return Report(tuple(reports), seconds, source, inputs)
+
+    @staticmethod
+    def joined(reports: Sequence[Report], inputs: Sequence[StrPath]) -> Report:
+        """Nothing is decided if one of them has decided nothing."""
+        properties = [prop for report in reports for prop in report.properties] * all(r.properties for r in reports)
+        return Report(tuple(properties), sum(report.seconds for report in reports), None, inputs)
 
     @property
     def outcome(self) -> Outcome:
@@ -273,8 +291,25 @@ class Report:
         """For `propc.check`."""
         if not self.certified:
             raise PropcError(f"there is no certificate, since the outcome is {self.outcome}")
-        evidence = dict.fromkeys(part for prop in self.properties for part in prop._entry.evidence)
-        write_atomically({Path(path): dump_certificate([part.proof() for part in evidence])}, self._inputs)
+        evidence = dict.fromkeys(part for prop in self.properties for part in prop.entry.evidence)
+        write_atomically({Path(path): dump_certificate([part.proof() for part in evidence])}, self.inputs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the JSON file holds."""
+        from propc.reports.document import document
+
+        return document(self)
+
+    def save(
+        self, *, json: StrPath | None = None, junit: StrPath | None = None, html: StrPath | None = None, plot: Sequence[str] = ()
+    ) -> None:
+        """`plot` names the two inputs that the page's pictures show."""
+        save(self, None, json, junit, html, plot)
+
+    def _repr_html_(self) -> str:
+        from propc.reports.page import fragment
+
+        return fragment(self)
 
     def __bool__(self) -> bool:
         return self.certified

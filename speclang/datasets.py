@@ -19,6 +19,11 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 
 
 def load_data(name: str, source: Any) -> Quantity:
+    return Quantity(load_array(name, source), holds="numbers")
+
+
+def load_array(name: str, source: Any) -> Array:
+    """Integers, floats or the texts of decimals."""
     origin = f"the data `{name}`"
     if isinstance(source, str | os.PathLike):
         origin = str(source)
@@ -35,7 +40,7 @@ def load_data(name: str, source: Any) -> Quantity:
         raise PropcError(f"{origin} is empty")
     if source.size > MAX_MATRIX_ENTRIES or source.ndim > MAX_TENSOR_AXES:
         raise LimitError(f"{origin} is past the limit of {MAX_MATRIX_ENTRIES:,} numbers in {MAX_TENSOR_AXES} axes")
-    return Quantity(source, holds="numbers")
+    return np.asarray(source)
 
 
 def _numeric(array: Array, origin: str) -> Array:

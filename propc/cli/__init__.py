@@ -11,11 +11,11 @@ from time import monotonic
 import click
 
 from propc import __version__
-from propc.cli import leaves, proofs, solver, specs
+from propc.cli import leaves, proofs, repairs, solver, specs
 from propc.cli.options import BAD_INPUT, UNDECIDED
 from propc.speclang.errors import PropcError
 
-_ALL = [*specs.COMMANDS, *proofs.COMMANDS, *solver.COMMANDS, leaves.leaves]
+_ALL = [*specs.COMMANDS, *proofs.COMMANDS, *repairs.COMMANDS, *solver.COMMANDS, leaves.leaves]
 
 
 class _Commands(click.Group):

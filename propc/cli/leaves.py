@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from propc.cli.options import ARITHMETIC, FILE, SEMANTICS, UNDECIDED, VIOLATED, Opener, _pairs, takes_spec
+from propc.cli.options import ARITHMETIC, FILE, SEMANTICS, UNDECIDED, VIOLATED, Opener, named_values, takes_spec
 from propc.runtime.leaves.verdict import (
     ALPHA_BETA_NODE,
     CHECKERS,
@@ -64,8 +64,8 @@ def _refuse_unread_options(kind: str, has_network: bool) -> None:
 )
 @click.option("--model", type=FILE, help="The ONNX network, to recompute the bounds.")
 @click.option("--spec", type=FILE, help="What the leaves bound, or a bound certificate's input box.")
-@click.option("-D", "defines", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Set a `param`.")
-@click.option("--data", multiple=True, callback=_pairs, metavar="NAME=FILE", help="Bind `data` to a file.")
+@click.option("-D", "defines", multiple=True, callback=named_values, metavar="NAME=VALUE", help="Set a `param`.")
+@click.option("--data", multiple=True, callback=named_values, metavar="NAME=FILE", help="Bind `data` to a file.")
 @click.option("--property", "properties", multiple=True, metavar="NAME", help="Take this property.")
 @ARITHMETIC
 @SEMANTICS

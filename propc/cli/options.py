@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,7 @@ ARITHMETIC = click.option(
 ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
 
 
-def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+def named_values(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     """`NAME=VALUE` options. A model may come without a name."""
     pairs: dict[str, str] = {}
     for text in values:
@@ -52,23 +52,26 @@ def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...])
 
 def model_option(flag: str, required: bool, purpose: str) -> Callable[[Command], Command]:
     return click.option(
-        flag, "models", multiple=True, required=required, callback=_pairs, metavar="[NAME=]FILE", help=purpose
+        flag, "models", multiple=True, required=required, callback=named_values, metavar="[NAME=]FILE", help=purpose
     )
+
+
+def spec_options(command: Command) -> Command:
+    options = [
+        click.option("-D", "defines", multiple=True, callback=named_values, metavar="NAME=VALUE", help="Set a `param`."),
+        click.option("--data", multiple=True, callback=named_values, metavar="NAME=FILE", help="Bind `data` to a .npy or .csv file."),
+        click.option("--property", "properties", multiple=True, metavar="NAME", help="Take only this property. Repeatable."),
+        ARITHMETIC,
+        SEMANTICS,
+    ]
+    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 def takes_spec(command: Command) -> Command:
     """Adds SPEC and its options, and hands the command a function that loads it."""
 
     @click.argument("spec", type=FILE)
-    @click.option("-D", "defines", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Set a `param`.")
-    @click.option(
-        "--data", multiple=True, callback=_pairs, metavar="NAME=FILE", help="Bind `data` to a .npy or .csv file."
-    )
-    @click.option(
-        "--property", "properties", multiple=True, metavar="NAME", help="Take only this property. Repeatable."
-    )
-    @ARITHMETIC
-    @SEMANTICS
+    @spec_options
     @wraps(command)
     def with_spec(spec: Path, **options: Any) -> None:
         from propc.api import load

@@ -18,6 +18,7 @@ from propc.cli.options import (
     takes_search_options,
     takes_spec,
 )
+from propc.cli.outputs import Outputs, takes_outputs
 from propc.runtime.clock import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -28,20 +29,16 @@ if TYPE_CHECKING:
 @takes_spec
 @model_option("--model", True, "The ONNX network. Repeat it, with names, for a spec of several.")
 @click.option("--timeout", type=float, default=DEFAULT_TIMEOUT, show_default=True, help="In seconds; `inf` for none.")
-@click.option("--certificate", type=FILE, help="Write the proof here, if everything is certified.")
+@takes_outputs
 @takes_search_options
-def certify(
-    open_spec: Opener, models: dict[str, str], timeout: float, certificate: Path | None, options: Options
-) -> None:
+def certify(open_spec: Opener, models: dict[str, str], timeout: float, outputs: Outputs, options: Options) -> None:
     """Prove that a network meets SPEC, or show a counterexample."""
     from propc.api import run_search
 
+    outputs.check(models.values())
     report = run_search(open_spec, models, deadline(timeout), options, True)
     click.echo(report)
-    if certificate and report.certified:
-        report.save_certificate(certificate)
-    if certificate:
-        click.echo(f"wrote {certificate}" if report.certified else f"{certificate} is not written", err=True)
+    outputs.write(report)
     sys.exit({"certified": 0, "violated": VIOLATED}.get(report.outcome, UNDECIDED))
 
 

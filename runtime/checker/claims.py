@@ -1,5 +1,8 @@
 """What must be shown of a property: on each root box, each goal."""
 
+from __future__ import annotations
+
+import copy
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,8 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from propc.runtime.checker.logic import Logic, both_ways
-from propc.runtime.checker.regions import Regions, equal_inputs
+from propc.runtime.checker.regions import Box, Regions, equal_inputs
 from propc.speclang.formula import And, Bounds, Formula, Or, conjuncts
+from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Property
 
 
@@ -43,6 +47,14 @@ class Claim:
         estimates = [self.regions.estimate(margin.split_data()[1]) for margin, _ in self.logic.rows]
         # Rows by roots: each row's constant, rounded down.
         self.offsets = np.array([value - error for value, error in estimates]).reshape(-1, len(self.members))[:, places]
+
+    def on_boxes(self, ends: Floats, roots: Ints) -> Claim:
+        """The goals of `roots` on other boxes, which are closed and exact as they stand."""
+        claim = copy.copy(self)
+        claim.boxes, claim.root_boxes = [Box(np.zeros(0), ())], np.zeros_like(roots)
+        claim.root_members, claim.root_ends, claim.offsets = self.root_members[roots], ends, self.offsets[:, roots]
+        vars(claim).pop("digest", None)
+        return claim
 
     @cached_property
     def digest(self) -> str:

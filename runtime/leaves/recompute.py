@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -87,11 +86,10 @@ class Entries:
 
     def _audit(self, boxes: Floats, targets: Floats) -> Audit:
         """Its roots are `boxes`, and its goals say that the margins exceed `targets`."""
-        claim = copy.copy(self._subject.claim)
-        claim.root_ends, claim.offsets = boxes, claim.offsets.repeat(len(boxes), axis=1)
+        claim = self._subject.claim.on_boxes(boxes, np.zeros(len(boxes), np.int64))
         claim.offsets[self._rows] = np.nextafter(claim.offsets[self._rows] - targets.T, -np.inf)
         audit = Audit(claim, self._subject.network, self._subject.arithmetic, np.arange(len(boxes)))
-        audit.exact_walk = None  # It would read the spec's own box and constants.
+        audit.exact_walk = None  # It would read the spec's own constants.
         return audit
 
     def rough_bounds(self, boxes: Floats) -> Floats:

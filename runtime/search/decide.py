@@ -82,6 +82,8 @@ def _unswept(
         for claim in claims_of(prop.statement):
             case = prop.cases[claim.variant]
             task = Task(Subject(claim, models, spec.arithmetic, networks), case, deadline, options.device)
+            for member in claim.members.tolist():
+                entries[member].subject = task.subject
             is_plain = _are_plain(claim, case.region, options)
             plain = [entries[member] for member in claim.members[is_plain]]
             yield from ((task, entries[member]) for member in claim.members[~is_plain])

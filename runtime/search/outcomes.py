@@ -12,7 +12,7 @@ from propc.runtime.checker.certificate import Proof
 from propc.runtime.checker.slopes import SlopeAudit
 from propc.runtime.checker.subject import Subject
 from propc.runtime.search.witness import Witness
-from propc.speclang.numbers import Ints
+from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Arithmetic
 
 if TYPE_CHECKING:
@@ -62,4 +62,6 @@ class Progress:
     is_empty: bool = False
     boxes: int = 0
     share_done: float = 0.0
+    subject: Subject | None = None
+    open_points: list[Floats] = field(default_factory=list)  # In the domains that were last left open.
     evidence: list[Evidence] = field(default_factory=list)

@@ -89,6 +89,8 @@ class Search:
 
     def _prove(self, prover: Prover) -> None:
         probes = prover.step(goals := self._proving & self.goals)
+        if probes:
+            self._progress.open_points = list(probes.points)
         if probes and self._attack and self._problem and self._witnesses:
             self._witnesses.offer(*probes, self._problem.margins(probes.points), self.goals)
         self._progress.boxes, self._progress.share_done = self._earlier_boxes + prover.boxes, prover.share_done

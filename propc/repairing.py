@@ -1,0 +1,199 @@
+"""`propc.repair`: training and proof in turn, until the file that is written has a checked proof."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from propc.api import Specification, load, run_search
+from propc.compiler.evaluation import Evaluator
+from propc.compiler.model import Model
+from propc.compiler.onnx_io import read_onnx
+from propc.compiler.system import Models
+from propc.progress import bar
+from propc.properties import Compilable
+from propc.report import Report, plain
+from propc.reports.files import save
+from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
+from propc.runtime.repair.behaviour import DECISIONS, Behaviour, Decision, outputs_of
+from propc.runtime.repair.sampling import Changes, compare, domain_boxes, products, region_boxes, sample
+from propc.runtime.repair.trainer import Trainer
+from propc.runtime.repair.weights import trainable, with_weights
+from propc.runtime.search.decide import Options
+from propc.speclang.affine import FIRST_OUTPUT
+from propc.speclang.datasets import load_array
+from propc.speclang.errors import PropcError
+from propc.speclang.files import StrPath, check_writable, write_atomically
+from propc.speclang.numbers import Array
+from propc.speclang.spec import Signature
+
+_FIRST_PROOF_SECONDS, _PROOF_GROWTH = 6.0, 1.4
+_BATCH_PRODUCTS, _POOL_PRODUCTS, _POOL_VALUES = 10**8, 2 * 10**10, 1 << 24
+
+AnySpec = Compilable | StrPath
+
+
+@dataclass(frozen=True)
+class RepairReport:
+    repaired: bool
+    output: Path
+    report: Report  # On the written network, or else on the last one that was tried.
+    changes: Changes | None
+    rounds: int  # Of training.
+    seconds: float
+    _decision: Decision = field(repr=False)
+    _signature: Signature = field(repr=False)
+
+    def __bool__(self) -> bool:
+        return self.repaired
+
+    def __str__(self) -> str:
+        clock = f"{self.rounds} round(s) of training, in {self.seconds:.1f} s"
+        if not (self.repaired and self.changes):
+            left = ", ".join([prop.name for prop in self.report.properties if prop.outcome != "certified"][:5])
+            return plain(f"not repaired: time ran out after {clock}, with {left or 'the spec'} unproved. Nothing is written.")
+        lines = [str(self.report), "", *map(plain, self.change_lines())]
+        return "\n".join([*lines, f"repaired: wrote {self.output}, after {clock}."])
+
+    def change_lines(self) -> list[str]:
+        if not (changes := self.changes):
+            return []
+
+        def name(output: int) -> str:
+            tensor, element = self._signature.locate(FIRST_OUTPUT + output)
+            return tensor.element_name(element)
+
+        what = "The order of the scores" if self._decision == "none" else f"The {self._decision}"
+        lines = [f"{what} changed on {changes.changed:,} of {changes.samples:,} {changes.source}."]
+        if changes.changed:
+            lines[0] += f" {changes.agreement:.3%} agree."
+            lines.append(f"  {changes.changed_in_regions:,} of those lie in a property's region.")
+            lines += [f"  {count:,} went from {name(a)} to {name(b)}." for a, b, count in changes.switches[:3]]
+        tensor, element = self._signature.locate(FIRST_OUTPUT + changes.largest_change_output)
+        size = f"{changes.largest_change * float(tensor.scaling(element)[1]):.3g} {tensor.unit or ''}".rstrip()
+        return [*lines, f"The largest change of an output is {size}, in {name(changes.largest_change_output)}."]
+
+    def save(
+        self, *, json: StrPath | None = None, junit: StrPath | None = None, html: StrPath | None = None, plot: Sequence[str] = ()
+    ) -> None:
+        save(self.report, self, json, junit, html, plot)
+
+    def _repr_html_(self) -> str:
+        from propc.reports.page import fragment
+
+        return fragment(self.report, repair=self)
+
+
+def repair(
+    specs: AnySpec | Iterable[AnySpec],
+    model: StrPath | onnx.ModelProto,
+    output: StrPath,
+    *,
+    domain: AnySpec | None = None,
+    samples: Any = None,
+    decision: Decision = "none",
+    timeout: float | None = DEFAULT_TIMEOUT,
+    progress: bool = False,
+) -> RepairReport:
+    """Write to `output` a network with the graph of `model` that provably meets `specs`, and otherwise acts like it."""
+    deadline, output = Deadline(timeout), Path(output)
+    if decision not in DECISIONS:
+        raise PropcError(f"there is no decision `{decision}`", hint=f"choose from {', '.join(DECISIONS)}")
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        raise PropcError("repair takes an ONNX file or graph", hint="train a torch module with `spec.loss`")
+    original = Model(model, "the model") if isinstance(model, onnx.ModelProto) else Model(read_onnx(model), str(model))
+    listed = [specs] if isinstance(specs, Compilable | str | os.PathLike) else list(specs)
+    opened, ranges = [_opened(spec, original) for spec in listed], None if domain is None else _opened(domain, original)
+    _check_specs(opened)
+    models = [Models(spec.compiled, original.proto) for spec in opened]
+    inputs = [file for spec in (*opened, *([ranges] if ranges else [])) for file in spec.files]
+    inputs += [name for name in (model, samples) if isinstance(name, str | os.PathLike)]
+    check_writable(output, inputs)
+    kept, tested, source = _samples(original, [ranges] if ranges else opened, samples)
+
+    candidate, trainer, rounds, seconds = original.proto, None, 0, _FIRST_PROOF_SECONDS
+    order, reports = list(range(len(opened))), dict[int, Report]()
+    with bar(1.0, bar_format="{elapsed}{postfix}", disable=not progress) as shown:
+        while True:
+            shown.set_postfix_str(f"round {rounds}: proving", refresh=False), shown.update(0)
+            reports = _proved(opened, order, candidate, deadline, seconds, stops_early=rounds > 0)
+            if (is_done := all(report.certified for report in reports.values())) or deadline.passed:
+                break
+            shown.set_postfix_str(f"round {rounds + 1}: training", refresh=False), shown.update(0)
+            with np.errstate(all="ignore"):
+                trainer = trainer or _trainer(original, kept, decision)
+                for place, report in reports.items():
+                    trainer.heed(opened[place].compiled, models[place], (prop.entry for prop in report.properties))
+                trainer.train(deadline)
+            order.sort(key=lambda place: place not in reports or reports[place].certified)
+            seconds *= _PROOF_GROWTH if any(report.outcome == "timeout" for report in reports.values()) else 1
+            candidate, rounds = with_weights(original.proto, trainer.weights), rounds + 1
+
+    changes, compiled = None, [spec.compiled for spec in opened]
+    if is_done:
+        write_atomically({output: candidate.SerializeToString()}, inputs)
+        regions = region_boxes(compiled, len(tested))
+        changes = compare(original.net, Model(candidate, str(output)).net, tested, source, decision, regions)
+    joined = Report.joined([reports[place] for place in sorted(reports)], [*inputs, output])
+    signature = compiled[0].properties[0].signature
+    return RepairReport(is_done, output, joined, changes, rounds, deadline.elapsed, decision, signature)
+
+
+def _opened(spec: AnySpec, model: Model) -> Specification:
+    if isinstance(spec, Specification):
+        return spec
+    return Specification(spec.compiled_for(model.proto), "", None) if isinstance(spec, Compilable) else load(spec)
+
+
+def _check_specs(specs: Sequence[Specification]) -> None:
+    if not specs:
+        raise PropcError("repair needs at least one spec")
+    for prop in (prop for spec in specs for prop in spec.compiled.properties):
+        if len({run.model for run in prop.signature.runs}) > 1 or any(t.hidden for t in prop.signature.outputs):
+            hint = "leave it out with `--property`, and certify it afterwards"
+            raise PropcError(f"`{prop.name}` reads several models or a hidden tensor, which repair does not train on", prop.span, hint)
+
+
+def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[Array, Array, str]:
+    """The points to keep the behaviour on, those to compare on, and what the latter are."""
+    size = sum(model.input_sizes)
+    if given is None:
+        count = int(np.clip(min(_POOL_PRODUCTS // products(model.net), _POOL_VALUES // size), 256, 400_000))
+        (boxes, source), random = domain_boxes([spec.compiled for spec in specs], size), np.random.default_rng(0)
+        return sample(boxes, count, random), sample(boxes, min(count, 100_000), random), f"fresh samples of {source}"
+    points = load_array("samples", given)
+    if not points.size or points.size != len(points) * size:
+        raise PropcError(f"the samples have the shape {list(points.shape)}, but each must hold {size} input value(s)")
+    points = np.ascontiguousarray(points.reshape(-1, size).T, np.float32)
+    return points, points, "given samples"
+
+
+def _trainer(model: Model, points: Array, decision: Decision) -> Trainer:
+    if not (names := trainable(model.proto, model.net)):
+        raise PropcError(f"{model.origin} stores no weight of a dense or convolutional layer that could be changed")
+    evaluator = Evaluator(model.net, np.float32)
+    outputs = outputs_of(evaluator, points)
+    if not (is_finite := np.isfinite(outputs).all(axis=0)).any():
+        raise PropcError(f"{model.origin} is not finite on any sample")
+    behaviour = Behaviour(points[:, is_finite], outputs[:, is_finite], decision, np.random.default_rng(2))
+    return Trainer(evaluator, names, behaviour, int(np.clip(_BATCH_PRODUCTS // products(model.net), 32, 1024)))
+
+
+def _proved(
+    specs: Sequence[Specification], order: Sequence[int], model: onnx.ModelProto, deadline: Deadline, seconds: float, stops_early: bool
+) -> dict[int, Report]:
+    """By spec. Each property gets about `seconds`."""
+    reports = {}
+    for place in order:
+        members = sum(prop.member_count for prop in specs[place].compiled.properties)
+        limit = Deadline(min(deadline.left, seconds * members**0.5))
+        reports[place] = run_search(lambda spec=specs[place]: spec, model, limit, Options(), False)  # type: ignore[misc]
+        if stops_early and not reports[place].certified:
+            break
+    return reports

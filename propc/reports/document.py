@@ -1,0 +1,132 @@
+"""A report as JSON. `docs/reports.md` has the schema."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from propc import __version__
+from propc.checking import coverage
+from propc.speclang.evaluation import holds, margins
+from propc.speclang.formula import Atom, nodes
+from propc.speclang.printer import format_formula
+
+if TYPE_CHECKING:
+    from propc.repairing import RepairReport
+    from propc.report import Counterexample, PropertyReport, Report, RequirementReport
+
+SCHEMA_VERSION = 1
+_MOST_SOURCE, _MOST_COMPARISONS = 4000, 64
+
+Json = dict[str, Any]
+
+
+def document(report: Report, repair: RepairReport | None = None) -> Json:
+    return {
+        "format": "propc report",
+        "version": SCHEMA_VERSION,
+        "propc": __version__,
+        "outcome": report.outcome,
+        "seconds": report.seconds,
+        "properties": list(map(describe, report.properties)),
+        "repair": None if repair is None else _repair(repair),
+    }
+
+
+def _number(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def describe(prop: PropertyReport) -> Json:
+    entry, subject = prop.entry, prop.entry.subject
+    runs = [run.model for run in entry.property.signature.runs]
+    return {
+        "name": prop.name,
+        "description": entry.property.description,
+        "source": _source(prop),
+        "outcome": prop.outcome,
+        "claim_sha256": subject.claim.digest if subject else None,
+        "model_sha256": dict(zip(runs, subject.model_digests, strict=True)) if subject else {},
+        "requirements": list(map(_requirement, prop.requirements)),
+    }
+
+
+def _source(prop: PropertyReport) -> str | None:
+    """From the line that names the property to that of its last requirement."""
+    own, case = prop.entry.property, prop.entry.property.case_of(prop.entry.member)
+    spans = [span for span in (own.span, *(requirement.span for requirement in case.requirements)) if span]
+    if not spans:
+        return None
+    text, first = spans[0].source.text, spans[0].start if own.span else min(span.start for span in spans)
+    start = text.rfind("\n", max(0, first - _MOST_SOURCE), first) + 1 or max(0, first - _MOST_SOURCE)
+    last = max(span.end for span in spans)
+    end = text.find("}", last) + 1 if own.span else text.find("\n", last)
+    end = end if end >= last else len(text)
+    return text[start : min(end, start + _MOST_SOURCE)] + "\n..." * (end > start + _MOST_SOURCE)
+
+
+def _evidence(requirement: RequirementReport) -> str:
+    if requirement.outcome == "certified":
+        return "checked proof"
+    if requirement.outcome == "violated":
+        return "replayed counterexample"
+    said = requirement.solver_result
+    return "unchecked claim of another solver" if said and said.answer == "unsat" else "none"
+
+
+def evidence_text(requirement: Json) -> str:
+    covered = requirement["arithmetic"] and coverage(requirement["arithmetic"], requirement["allowances"])
+    return ", ".join(filter(None, [requirement["evidence"], covered]))
+
+
+def _requirement(requirement: RequirementReport) -> Json:
+    found = requirement.counterexample
+    return {
+        "text": requirement.text,
+        "outcome": requirement.outcome,
+        "margin": _number(requirement.margin),
+        "lowest_seen": _number(requirement.lowest_seen),
+        "evidence": _evidence(requirement),
+        "arithmetic": requirement.arithmetic,
+        "allowances": list(requirement.allowances),
+        "reason": requirement.reason,
+        "counterexample": _counterexample(found) if found else None,
+    }
+
+
+def _counterexample(found: Counterexample) -> Json:
+    signature, (x, y) = found.signature, found.exact
+    sides = {"inputs": (signature.inputs, found.inputs), "outputs": (signature.outputs, found.outputs)}
+    result: Json = {
+        side: [
+            {"name": name, "unit": tensor.unit, "labels": list(tensor.labels), "value": np.asarray(value).tolist()}
+            for tensor, (name, value) in zip(tensors, values.items(), strict=True)
+        ]
+        for side, (tensors, values) in sides.items()
+    }
+    atoms = [node for node in nodes([found.formula]) if isinstance(node, Atom) and not holds(node, x, y)]
+    point: list[list[Fraction]] = [list(x), list(y)]
+    amounts = margins(atoms[:_MOST_COMPARISONS], *(np.array([side], object) for side in point))[0].tolist()
+    failing = [{"text": format_formula(a, signature), "margin": _number(m)} for a, m in zip(atoms, amounts, strict=False)]
+    return result | {"model_input": found.model_input.tolist(), "model_output": found.model_output.tolist(), "failing": failing}
+
+
+def _repair(repair: RepairReport) -> Json:
+    result: Json = {"repaired": repair.repaired, "output": str(repair.output), "rounds": repair.rounds}
+    result |= {"seconds": repair.seconds, "changes": None}
+    if changes := repair.changes:
+        result["changes"] = {
+            "samples": changes.samples,
+            "source": changes.source,
+            "changed": changes.changed,
+            "changed_in_regions": changes.changed_in_regions,
+            "changed_inputs": changes.changed_inputs[: max(1, 100_000 // len(changes.largest_change_input))].tolist(),
+            "switches": [dict(zip(("from", "to", "count"), switch, strict=True)) for switch in changes.switches],
+            "largest_change": _number(changes.largest_change),
+            "largest_change_output": changes.largest_change_output,
+            "largest_change_input": changes.largest_change_input.tolist(),
+        }
+    return result

@@ -1,0 +1,1 @@
+"""Changes a network's weights, as little as its behaviour can tell, until it meets a spec."""
