@@ -74,7 +74,9 @@ def main(corpus: Path, folder: Path, peer: str | None) -> None:
             agreements.append(100 * (advisories(family / model, points) == advisories(output, points)).mean())
             files.append((output, spec))
             print(f"{output.stem}: {len(specs[model])} properties, {seconds:.1f} s, {agreements[-1]:.3f}%", flush=True)
-    print(f"{len(times)} of {len(broken)} repaired. Median {statistics.median(times):.1f} s, slowest {max(times):.1f} s.")
+    print(
+        f"{len(times)} of {len(broken)} repaired. Median {statistics.median(times):.1f} s, slowest {max(times):.1f} s."
+    )
     print(f"Agreement: mean {statistics.mean(agreements):.3f}%, least {min(agreements):.3f}%.")
     files = files[:: len(files) // 4]
     for name in OTHERS:

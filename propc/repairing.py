@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from tqdm import tqdm
 
 from propc.api import Specification, load, run_search
 from propc.compiler.evaluation import Evaluator
@@ -33,7 +34,7 @@ from propc.speclang.files import StrPath, check_writable, write_atomically
 from propc.speclang.numbers import Array
 from propc.speclang.spec import Signature
 
-_FIRST_PROOF_SECONDS, _PROOF_GROWTH = 6.0, 1.4
+_FIRST_PROOF_SECONDS, _PROOF_GROWTH = 4.0, 1.7
 _BATCH_PRODUCTS, _POOL_PRODUCTS, _POOL_VALUES = 10**8, 2 * 10**10, 1 << 24
 
 AnySpec = Compilable | StrPath
@@ -57,7 +58,9 @@ class RepairReport:
         clock = f"{self.rounds} round(s) of training, in {self.seconds:.1f} s"
         if not (self.repaired and self.changes):
             left = ", ".join([prop.name for prop in self.report.properties if prop.outcome != "certified"][:5])
-            return plain(f"not repaired: time ran out after {clock}, with {left or 'the spec'} unproved. Nothing is written.")
+            return plain(
+                f"not repaired: time ran out after {clock}, with {left or 'the spec'} unproved. Nothing is written."
+            )
         lines = [str(self.report), "", *map(plain, self.change_lines())]
         return "\n".join([*lines, f"repaired: wrote {self.output}, after {clock}."])
 
@@ -80,7 +83,12 @@ class RepairReport:
         return [*lines, f"The largest change of an output is {size}, in {name(changes.largest_change_output)}."]
 
     def save(
-        self, *, json: StrPath | None = None, junit: StrPath | None = None, html: StrPath | None = None, plot: Sequence[str] = ()
+        self,
+        *,
+        json: StrPath | None = None,
+        junit: StrPath | None = None,
+        html: StrPath | None = None,
+        plot: Sequence[str] = (),
     ) -> None:
         save(self.report, self, json, junit, html, plot)
 
@@ -121,11 +129,11 @@ def repair(
     order, reports = list(range(len(opened))), dict[int, Report]()
     with bar(1.0, bar_format="{elapsed}{postfix}", disable=not progress) as shown:
         while True:
-            shown.set_postfix_str(f"round {rounds}: proving", refresh=False), shown.update(0)
+            _show(shown, f"round {rounds}: proving")
             reports = _proved(opened, order, candidate, deadline, seconds, stops_early=rounds > 0)
             if (is_done := all(report.certified for report in reports.values())) or deadline.passed:
                 break
-            shown.set_postfix_str(f"round {rounds + 1}: training", refresh=False), shown.update(0)
+            _show(shown, f"round {rounds + 1}: training")
             with np.errstate(all="ignore"):
                 trainer = trainer or _trainer(original, kept, decision)
                 for place, report in reports.items():
@@ -145,6 +153,11 @@ def repair(
     return RepairReport(is_done, output, joined, changes, rounds, deadline.elapsed, decision, signature)
 
 
+def _show(shown: tqdm[Any], stage: str) -> None:
+    shown.set_postfix_str(stage, refresh=False)
+    shown.update(0)
+
+
 def _opened(spec: AnySpec, model: Model) -> Specification:
     if isinstance(spec, Specification):
         return spec
@@ -157,7 +170,11 @@ def _check_specs(specs: Sequence[Specification]) -> None:
     for prop in (prop for spec in specs for prop in spec.compiled.properties):
         if len({run.model for run in prop.signature.runs}) > 1 or any(t.hidden for t in prop.signature.outputs):
             hint = "leave it out with `--property`, and certify it afterwards"
-            raise PropcError(f"`{prop.name}` reads several models or a hidden tensor, which repair does not train on", prop.span, hint)
+            raise PropcError(
+                f"`{prop.name}` reads several models or a hidden tensor, which repair does not train on",
+                prop.span,
+                hint,
+            )
 
 
 def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[Array, Array, str]:
@@ -177,16 +194,20 @@ def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[
 def _trainer(model: Model, points: Array, decision: Decision) -> Trainer:
     if not (names := trainable(model.proto, model.net)):
         raise PropcError(f"{model.origin} stores no weight of a dense or convolutional layer that could be changed")
-    evaluator = Evaluator(model.net, np.float32)
-    outputs = outputs_of(evaluator, points)
+    outputs = outputs_of(Evaluator(model.net, np.float32), points)
     if not (is_finite := np.isfinite(outputs).all(axis=0)).any():
         raise PropcError(f"{model.origin} is not finite on any sample")
     behaviour = Behaviour(points[:, is_finite], outputs[:, is_finite], decision, np.random.default_rng(2))
-    return Trainer(evaluator, names, behaviour, int(np.clip(_BATCH_PRODUCTS // products(model.net), 32, 1024)))
+    return Trainer(model.net, names, behaviour, int(np.clip(_BATCH_PRODUCTS // products(model.net), 32, 1024)))
 
 
 def _proved(
-    specs: Sequence[Specification], order: Sequence[int], model: onnx.ModelProto, deadline: Deadline, seconds: float, stops_early: bool
+    specs: Sequence[Specification],
+    order: Sequence[int],
+    model: onnx.ModelProto,
+    deadline: Deadline,
+    seconds: float,
+    stops_early: bool,
 ) -> dict[int, Report]:
     """By spec. Each property gets about `seconds`."""
     reports = {}

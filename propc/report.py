@@ -301,7 +301,12 @@ class Report:
         return document(self)
 
     def save(
-        self, *, json: StrPath | None = None, junit: StrPath | None = None, html: StrPath | None = None, plot: Sequence[str] = ()
+        self,
+        *,
+        json: StrPath | None = None,
+        junit: StrPath | None = None,
+        html: StrPath | None = None,
+        plot: Sequence[str] = (),
     ) -> None:
         """`plot` names the two inputs that the page's pictures show."""
         save(self, None, json, junit, html, plot)

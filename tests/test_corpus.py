@@ -10,6 +10,7 @@ from helpers import ACASXU, CORPUS, EXAMPLES, acasxu, cli, is_violated, meaning,
 
 import propc
 from propc.compiler.feasibility import can_hold
+from propc.compiler.matrices import matrix_margins
 from propc.compiler.passes import Simplifier
 from propc.speclang.formula import And, Not
 
@@ -49,9 +50,22 @@ def test_acas_xu_properties_survive_translation(tmp_path, number):
         assert cli("verify", tmp_path / "p.prop", "--network", ACASXU / model).stdout.split()[0] == verdict
 
 
+@pytest.mark.parametrize(
+    ("number", "net"), [*((k, "1_1") for k in range(1, 7)), (7, "1_9"), (8, "2_9"), (9, "3_3"), (10, "4_5")]
+)
+def test_the_readable_acas_xu_properties_are_the_published_ones(number, net):
+    spec = propc.load(EXAMPLES / "acasxu.prop", properties=f"phi{number}")
+    own, published = spec.matrices(), propc.load(ACASXU / "vnnlib" / f"prop_{number}.vnnlib").matrices()
+    for end in ("lower", "upper"):
+        np.testing.assert_allclose(sorted(own[end].tolist()), sorted(published[end].tolist()), atol=1e-6)
+    y, members = np.random.default_rng(0).normal(size=(200, 5)) * 4, np.zeros(200, int)
+    signs = [matrix_margins(arrays, y, y, members).min(axis=1) > 0 for arrays in (own, published)]
+    assert np.array_equal(*signs)
+    assert propc.certify(spec, acasxu(net)).outcome == ("violated" if number in (7, 8) else "certified")
+
+
 def test_acas_xu_in_physical_units():
-    assert propc.certify(EXAMPLES / "acasxu.prop", acasxu("1_1")).certified
-    result = cli("certify", EXAMPLES / "acasxu.prop", "--model", acasxu("2_1"))
+    result = cli("certify", EXAMPLES / "acasxu.prop", "--model", acasxu("2_1"), "--property", "phi2")
     shown = {name: float(value) for name, value in re.findall(r"(\w+) = (\S+) (?:ft|rad)", result.stdout)}
     assert result.exit_code == 1 and "Counterexample to argmax(score) != coc" in result.stdout
     assert 55947.691 <= shown["rho"] <= 60760 and shown["v_own"] >= 1145 and shown["v_int"] <= 60

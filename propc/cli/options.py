@@ -58,9 +58,19 @@ def model_option(flag: str, required: bool, purpose: str) -> Callable[[Command],
 
 def spec_options(command: Command) -> Command:
     options = [
-        click.option("-D", "defines", multiple=True, callback=named_values, metavar="NAME=VALUE", help="Set a `param`."),
-        click.option("--data", multiple=True, callback=named_values, metavar="NAME=FILE", help="Bind `data` to a .npy or .csv file."),
-        click.option("--property", "properties", multiple=True, metavar="NAME", help="Take only this property. Repeatable."),
+        click.option(
+            "-D", "defines", multiple=True, callback=named_values, metavar="NAME=VALUE", help="Set a `param`."
+        ),
+        click.option(
+            "--data",
+            multiple=True,
+            callback=named_values,
+            metavar="NAME=FILE",
+            help="Bind `data` to a .npy or .csv file.",
+        ),
+        click.option(
+            "--property", "properties", multiple=True, metavar="NAME", help="Take only this property. Repeatable."
+        ),
         ARITHMETIC,
         SEMANTICS,
     ]

@@ -21,7 +21,9 @@ from propc.speclang.errors import PropcError
 @click.option("--model", type=FILE, required=True, help="The ONNX network. It is never changed.")
 @click.option("-o", "--output", type=FILE, required=True, help="Where the repaired network goes.")
 @click.option("--domain", type=FILE, help="A spec whose input range is where the behaviour should be kept.")
-@click.option("--samples", type=FILE, help="Keep the behaviour on these inputs: a .npy or .csv file with one in each row.")
+@click.option(
+    "--samples", type=FILE, help="Keep the behaviour on these inputs: a .npy or .csv file with one in each row."
+)
 @click.option(
     "--decision",
     type=click.Choice(["argmax", "argmin", "none"]),
@@ -31,7 +33,13 @@ from propc.speclang.errors import PropcError
 @click.option("--timeout", type=float, default=DEFAULT_TIMEOUT, show_default=True, help="In seconds; `inf` for none.")
 @takes_outputs
 def repair(
-    specs: Sequence[Path], model: Path, output: Path, timeout: float, outputs: Outputs, properties: Sequence[str], **options: Any
+    specs: Sequence[Path],
+    model: Path,
+    output: Path,
+    timeout: float,
+    outputs: Outputs,
+    properties: Sequence[str],
+    **options: Any,
 ) -> None:
     """Change a network's weights until it provably meets SPECS."""
     from propc import repairing

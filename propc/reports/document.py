@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -108,10 +107,15 @@ def _counterexample(found: Counterexample) -> Json:
         for side, (tensors, values) in sides.items()
     }
     atoms = [node for node in nodes([found.formula]) if isinstance(node, Atom) and not holds(node, x, y)]
-    point: list[list[Fraction]] = [list(x), list(y)]
-    amounts = margins(atoms[:_MOST_COMPARISONS], *(np.array([side], object) for side in point))[0].tolist()
-    failing = [{"text": format_formula(a, signature), "margin": _number(m)} for a, m in zip(atoms, amounts, strict=False)]
-    return result | {"model_input": found.model_input.tolist(), "model_output": found.model_output.tolist(), "failing": failing}
+    amounts = margins(atoms[:_MOST_COMPARISONS], np.array([x], object), np.array([y], object))[0].tolist()
+    failing = [
+        {"text": format_formula(a, signature), "margin": _number(m)} for a, m in zip(atoms, amounts, strict=False)
+    ]
+    return result | {
+        "model_input": found.model_input.tolist(),
+        "model_output": found.model_output.tolist(),
+        "failing": failing,
+    }
 
 
 def _repair(repair: RepairReport) -> Json:

@@ -13,7 +13,9 @@ def junit_xml(report: Report) -> str:
         for requirement in prop.requirements:
             case = SubElement(suite, "testcase", classname=plain(prop.name), name=plain(requirement.text))
             if found := requirement.counterexample:
-                SubElement(case, "failure", type="violated", message=f"margin {requirement.margin:.4g}").text = str(found)
+                SubElement(case, "failure", type="violated", message=f"margin {requirement.margin:.4g}").text = str(
+                    found
+                )
             elif requirement.outcome != "certified":
                 SubElement(case, "error", type=requirement.outcome, message=plain(requirement.reason or "time ran out"))
         if description := prop.entry.property.description:

@@ -24,8 +24,12 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 def page(report: Report, plot: Sequence[str] = (), repair: RepairReport | None = None) -> str:
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-    head += f'<meta name="viewport" content="width=device-width, initial-scale=1"><title>propc: {report.outcome}</title>'
-    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>{fragment(report, plot, repair)}</body></html>\n'
+    head += (
+        f'<meta name="viewport" content="width=device-width, initial-scale=1"><title>propc: {report.outcome}</title>'
+    )
+    return (
+        f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>\n<body>{fragment(report, plot, repair)}</body></html>\n'
+    )
 
 
 def fragment(report: Report, plot: Sequence[str] = (), repair: RepairReport | None = None) -> str:
@@ -39,7 +43,11 @@ def fragment(report: Report, plot: Sequence[str] = (), repair: RepairReport | No
     ]
     if repair is not None:
         lines = [f"Repaired in {repair.seconds:.1f} s, and written to {repair.output}." if repair else str(repair)]
-        parts.append("<section><h2>Repair</h2>" + "".join(_tag("p", line) for line in (*lines, *repair.change_lines())) + "</section>")
+        parts.append(
+            "<section><h2>Repair</h2>"
+            + "".join(_tag("p", line) for line in (*lines, *repair.change_lines()))
+            + "</section>"
+        )
     listed = sorted(report.properties, key=lambda prop: WORST_FIRST.index(prop.outcome))[:_MOST_PROPERTIES]
     parts += [_property(prop, plot, place < _MOST_PICTURED) for place, prop in enumerate(listed)]
     if len(listed) < len(report.properties):
@@ -63,9 +71,16 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _property(prop: PropertyReport, plot: Sequence[str], is_pictured: bool) -> str:
     data = describe(prop)
-    pairs = sorted(zip(prop.requirements, data["requirements"], strict=True), key=lambda p: WORST_FIRST.index(p[0].outcome))
+    pairs = sorted(
+        zip(prop.requirements, data["requirements"], strict=True), key=lambda p: WORST_FIRST.index(p[0].outcome)
+    )
     rows = (
-        [_tag("code", own["text"]), _badge(own["outcome"]), _tag("span", r.summary), _tag("span", own["reason"] or evidence_text(own))]
+        [
+            _tag("code", own["text"]),
+            _badge(own["outcome"]),
+            _tag("span", r.summary),
+            _tag("span", own["reason"] or evidence_text(own)),
+        ]
         for r, own in pairs[:_MOST_REQUIREMENTS]
     )
     parts = [f"<h2>{_tag('span', prop.name)} {_badge(prop.outcome)}</h2>"]
@@ -80,7 +95,9 @@ def _property(prop: PropertyReport, plot: Sequence[str], is_pictured: bool) -> s
         parts.append(f'<div class="row">{image}{_tag("pre", witness)}{_failing(own["counterexample"])}</div>')
     if is_pictured and (plot or prop.entry.property.signature.input_size <= 32) and (picture := slice_of(prop, plot)):
         parts.append(map_figure(picture, prop.entry.property.signature, bool(found)))
-    hashes = {"claim": data["claim_sha256"]} | {f"model {name}".strip(): own for name, own in data["model_sha256"].items()}
+    hashes = {"claim": data["claim_sha256"]} | {
+        f"model {name}".strip(): own for name, own in data["model_sha256"].items()
+    }
     parts += [_tag("small", f"SHA-256 of the {name}: {value}") for name, value in hashes.items() if value]
     return "<section>" + "\n".join(parts) + "</section>"
 

@@ -53,7 +53,9 @@ def slice_of(prop: PropertyReport, names: Sequence[str]) -> Slice | None:
     through = found.model_input * (shared == np.arange(len(shared))) if found else boxes[0].mean(axis=0)
     place = np.maximum(boxes[:, 0] - through, through - boxes[:, 1]).max(axis=1).argmin()
     widths = np.round(boxes[place, 1] - boxes[place, 0], 12)
-    chosen = [int(shared[input_named(name, signature)]) for name in names] or np.argsort(-widths, kind="stable")[:2].tolist()
+    chosen = [int(shared[input_named(name, signature)]) for name in names] or np.argsort(-widths, kind="stable")[
+        :2
+    ].tolist()
     if len(set(chosen)) != 2 or not (np.isfinite(widths).all() and widths[chosen].all()):
         return None
     first, second = chosen if names else sorted(chosen)
@@ -77,13 +79,15 @@ def _fill(picture: Slice, subject: Subject, root: int) -> None:
         audit = Audit(claim, subject.network, subject.arithmetic, np.arange(len(boxes)))
         points = boxes.mean(axis=1)
         outputs = np.array([subject.system.run(point) for point in points])
-        fails = (goal_margins(audit, points.T, outputs.T, audit.roots) < 0).any(axis=0)
+        fails = np.any(goal_margins(audit, points.T, outputs.T, audit.roots) < 0, axis=0)
         is_proved = _proved(audit, subject, np.flatnonzero(~fails), clock)
         picture.cells.extend(("proved", x, y, side) for x, y in corners[is_proved].tolist())
         corners, fails = corners[~is_proved], fails[~is_proved]
         if not len(corners):
             return
-    picture.cells.extend(("violated" if bad else "open", x, y, side) for (x, y), bad in zip(corners.tolist(), fails, strict=True))
+    picture.cells.extend(
+        ("violated" if bad else "open", x, y, side) for (x, y), bad in zip(corners.tolist(), fails, strict=True)
+    )
 
 
 def _proved(whole: Audit, subject: Subject, roots: np.ndarray, clock: Deadline) -> Bools:

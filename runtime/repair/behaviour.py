@@ -12,9 +12,10 @@ from propc.speclang.numbers import Array, Floats, Ints
 Decision = Literal["argmax", "argmin", "none"]
 DECISIONS: tuple[Decision, ...] = ("argmax", "argmin", "none")
 
+_SOFTNESS, _WIDENING = 4.0, 0.3
 _CHUNK_VALUES = 1 << 21
 _NEAR_TIE = 0.03  # The share of the samples whose gap counts as small.
-_SCORE_WEIGHTS = {"argmax": 1.0, "argmin": 1.0, "none": 10.0}
+_SCORE_WEIGHTS = {"argmax": 0.3, "argmin": 0.3, "none": 10.0}
 
 
 def outputs_of(evaluator: Evaluator, points: Array) -> Array:
@@ -34,7 +35,7 @@ class Behaviour:
     """
 
     def __init__(self, points: Array, outputs: Array, decision: Decision, random: np.random.Generator) -> None:
-        self._points, self._outputs, self._decision, self._random = points, outputs, decision, random
+        self.points, self.outputs, self.decision, self._random = points, outputs, decision, random
         self._order = ranking(outputs, decision)
         gaps = np.abs(self.gaps(outputs, self._order))
         spread = float(outputs.std(axis=1).mean()) + 1e-3 * float(np.abs(outputs).mean()) + 1e-20
@@ -47,22 +48,25 @@ class Behaviour:
         chances = 0.7 * importance / importance.sum() + 0.3 / len(smallest) if len(gaps) else np.ones(len(smallest))
         self._cumulative, self._corrections = np.cumsum(chances / chances.sum()), chances.mean() / chances
 
+    def with_outputs(self, outputs: Array) -> Behaviour:
+        return Behaviour(self.points, outputs, self.decision, self._random)
+
     def gaps(self, outputs: Array, order: Ints) -> Array:
         ranked = np.take_along_axis(outputs, order, axis=0)
-        return ranked[1:] - (ranked[:-1] if self._decision == "none" else ranked[:1])
+        return np.asarray(ranked[1:] - (ranked[:-1] if self.decision == "none" else ranked[:1]))
 
     def draw(self, count: int) -> Batch:
         """Samples near a tie come more often, and count for less."""
         places = np.searchsorted(self._cumulative[:-1], self._random.random(count))
-        scale = np.sqrt(self._corrections[places] / count).astype(self._outputs.dtype)
-        weights = np.vstack([self._gap_weights[:, places], np.full_like(self._outputs[:, places], self._score_weight)])
-        return Batch(self, self._points[:, places], self._outputs[:, places], self._order[:, places], weights, scale)
+        scale = np.sqrt(self._corrections[places] / count).astype(self.outputs.dtype)
+        weights = np.vstack([self._gap_weights[:, places], np.full_like(self.outputs[:, places], self._score_weight)])
+        return Batch(self, self.points[:, places], self.outputs[:, places], self._order[:, places], weights, scale)
 
     def spread(self, on_gaps: Array, order: Ints) -> Array:
         """The transpose of `gaps`."""
         ranked, result = np.zeros((2, *order.shape), on_gaps.dtype)
         ranked[1:] = on_gaps
-        if self._decision == "none":
+        if self.decision == "none":
             ranked[:-1] -= on_gaps
         else:
             ranked[0] = -on_gaps.sum(axis=0)
@@ -71,13 +75,22 @@ class Behaviour:
 
 
 class Batch:
-    def __init__(self, owner: Behaviour, points: Array, outputs: Array, order: Ints, weights: Array, scale: Array) -> None:
+    def __init__(
+        self, owner: Behaviour, points: Array, outputs: Array, order: Ints, weights: Array, scale: Array
+    ) -> None:
         self._owner, self.points, self.outputs, self._order = owner, points, outputs, order
         self._relative, self._weights = weights, weights * scale
 
     def soften(self, outputs: Array) -> None:
-        """Where the spec forces a large change, its square must not outweigh all the rest."""
-        self._weights = self._weights / np.sqrt(1 + np.abs(self._changes(outputs - self.outputs) * self._relative))
+        """A gap that widens changes no decision. And where the spec forces a large change, its square must not
+        outweigh all the rest.
+        """
+        relative, gaps = (
+            self._changes(outputs - self.outputs) * self._relative,
+            self._owner.gaps(self.outputs, self._order),
+        )
+        self._weights = self._weights / np.sqrt(1 + _SOFTNESS * np.abs(relative))
+        self._weights[: len(gaps)] *= np.where(relative[: len(gaps)] * gaps > 0, _WIDENING, 1)
 
     def _changes(self, change: Array) -> Array:
         return np.vstack([self._owner.gaps(change, self._order), change])

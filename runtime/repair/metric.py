@@ -1,4 +1,4 @@
-"""How much a change of the weights shows in the behaviour: a curvature for each weight, in a basis that suits its layer.
+"""How much a change of the weights shows in the behaviour: a curvature for each, in a basis that suits its layer.
 
 Dividing a gradient by it favours the changes that the samples hardly see, such as those to a neuron that is active
 only where the spec fails.
@@ -13,8 +13,8 @@ from propc.compiler.evaluation import Evaluator
 from propc.runtime.repair.behaviour import Behaviour
 from propc.speclang.numbers import Array
 
-_PROBES, _WIDEST_BASIS = 16, 512
-_DAMPING = 1e-4  # Of a tensor's mean curvature. Less would move weights further than a linear model of them holds.
+_PROBES, _WIDEST_BASIS = 64, 512
+_DAMPING = 1e-2  # Of a tensor's mean curvature. Less would move weights further than a linear model of them holds.
 
 Weights = dict[str, Array]
 
@@ -37,9 +37,12 @@ class Metric:
                     sides = sides[::-1] if node.transposed else sides
                     if tuple(map(len, sides)) == evaluator.weights[node.weight].shape:
                         own = [side @ side.T if len(side) <= _WIDEST_BASIS else np.zeros(0) for side in sides]
-                        moments[node.weight] = [a + b for a, b in zip(own, moments.get(node.weight, (0, 0)), strict=True)]
+                        moments[node.weight] = [
+                            a + b for a, b in zip(own, moments.get(node.weight, [np.zeros(())] * 2), strict=True)
+                        ]
         self._bases = {
-            name: [np.linalg.eigh(moment)[1] if moment.size else None for moment in own] for name, own in moments.items()
+            name: [np.linalg.eigh(moment)[1] if moment.size else None for moment in own]
+            for name, own in moments.items()
         }
         self._curvatures = {}
         for name in names:

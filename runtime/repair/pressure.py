@@ -8,6 +8,7 @@ import numpy as np
 
 from propc.compiler.evaluation import Evaluator
 from propc.runtime.repair.behaviour import outputs_of
+from propc.runtime.search.attack.local_search import WIDE
 from propc.runtime.search.problem import Problem
 from propc.speclang.numbers import Array, Floats, Ints
 
@@ -26,47 +27,47 @@ class Pressure:
     """Points are columns over the inputs of all runs. `count` of them are trained on at a time."""
 
     def __init__(self, problem: Problem, evaluator: Evaluator, count: int, random: np.random.Generator) -> None:
-        self._problem, self._evaluator, self._count, self._random = problem, evaluator, count, random
+        self.problem, self._evaluator, self._count, self._random = problem, evaluator, count, random
         circuit = problem.circuit
         on_outputs = circuit.entries.nearest * (circuit.entry_columns >= circuit.input_size)
         self._norms = np.sqrt(np.bincount(circuit.entry_rows, on_outputs**2, len(circuit.offsets)))[:, None]
         self.targets = np.zeros(len(problem.case.goals))
-        self.weight = 0.01  # Of the squared shortfalls in the loss.
+        self.weight = 0.0  # Of the squared shortfalls in the loss.
         self._kept, self._kept_boxes = np.zeros((circuit.input_size, 0), np.float32), np.zeros(0, np.int64)
         self.points = self._kept
 
     def fed(self, points: Array) -> Array:
         """The model's inputs, run after run."""
-        return np.hstack([points[feed] for feed in self._problem.system.feeds])
+        return np.hstack([points[feed] for feed in self.problem.system.feeds])
 
     def _joined(self, outputs: Array) -> Array:
-        orders = self._problem.system.orders
+        orders = self.problem.system.orders
         return np.vstack([own[order] for own, order in zip(np.hsplit(outputs, len(orders)), orders, strict=True)])
 
     def _parted(self, on_outputs: Array) -> Array:
-        orders = self._problem.system.orders
+        orders = self.problem.system.orders
         parts = zip(np.vsplit(on_outputs, len(orders)), orders, strict=True)
         return np.hstack([own[np.argsort(order)] for own, order in parts])
 
     def _rows(self, points: Array, outputs: Array) -> Floats:
         """No weight moves a row over inputs alone, so it counts as plainly true or false."""
-        rows = self._problem.rows.at(points, self._joined(outputs))
+        rows = self.problem.rows.at(points, self._joined(outputs))
         return np.where(self._norms > 0, rows / np.maximum(self._norms, 1e-300), np.where(rows > 0, _FAR, -_FAR))
 
     def margins(self, points: Array) -> Floats:
         """Goals by points."""
-        return self._problem.from_rows(self._rows(points, outputs_of(self._evaluator, self.fed(points))))
+        return self.problem.from_rows(self._rows(points, outputs_of(self._evaluator, self.fed(points))))
 
     def _worst(self, points: Array, outputs: Array) -> tuple[Floats, Array, Array]:
         rows, columns = self._rows(points, outputs), np.arange(points.shape[1])
-        margins = self._problem.from_rows(rows)
+        margins = self.problem.from_rows(rows)
         goals = (margins - self.targets[:, None]).argmin(axis=0)
         # A margin is always the value of one row.
         own, on_rows = margins[goals, columns], np.zeros(rows.shape)
         active = np.abs(rows - own).argmin(axis=0)
         is_movable = self._norms[active, 0] > 0
         on_rows[active, columns] = is_movable / np.maximum(self._norms[active, 0], 1e-300)
-        on_inputs, on_outputs = self._problem.rows.gradients(on_rows)
+        on_inputs, on_outputs = self.problem.rows.gradients(on_rows)
         return np.where(is_movable, self.targets[goals] - own, -_FAR), on_inputs, self._parted(on_outputs)
 
     def shortfall(self, outputs: Array) -> Shortfall:
@@ -75,14 +76,14 @@ class Pressure:
         return Shortfall(amounts, on_outputs)
 
     def remember(self, points: Array) -> None:
-        problem = self._problem
+        problem = self.problem
         outside = np.maximum(problem.lower[:, :, None] - points, points - problem.upper[:, :, None]).max(axis=1)
         self._kept = np.hstack([self._kept, points.astype(np.float32)])
         self._kept_boxes = np.append(self._kept_boxes, outside.argmin(axis=0))
 
     def refresh(self) -> Floats:
         """Look for worse points, and choose those to train on. Returns each goal's lowest margin."""
-        problem, random, count = self._problem, self._random, self._count
+        problem, random, count = self.problem, self._random, self._count
         boxes = random.integers(len(problem.lower), size=8 * count)
         lower, upper = problem.lower[boxes].T, problem.upper[boxes].T
         places = np.clip(random.uniform(-1, 1, lower.shape) * random.choice([1, 1, 1.3, 3], len(boxes)), -1, 1)
@@ -107,10 +108,10 @@ class Pressure:
         return np.append(order[:half], self._random.permutation(order[half : max(8 * half, (excess < 0).sum())])[:half])
 
     def _descended(self, points: Array, boxes: Ints) -> Array:
-        problem, evaluator = self._problem, self._evaluator
+        problem, evaluator = self.problem, self._evaluator
         lower, upper = problem.lower[boxes].T, problem.upper[boxes].T
-        is_wide = len(points) > 32
-        stride = (upper - lower) * 10 ** self._random.uniform(*((-1, -0.3) if is_wide else (-3, -1)), len(boxes))
+        least, most = (-1.0, -0.3) if len(points) > WIDE else (-3.0, -1.0)
+        stride = (upper - lower) * 10 ** self._random.uniform(least, most, len(boxes))
         best, highest = points.copy(), np.full(len(boxes), -np.inf)
         for _ in range(_DESCENT_STEPS):
             outputs, values = evaluator.forward(self.fed(points))

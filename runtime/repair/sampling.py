@@ -23,7 +23,9 @@ def products(model: net.Net) -> int:
     """About how much work one sample takes."""
     layers = (node for node in model.nodes if isinstance(node, net.Dense | net.Conv))
     total = sum(
-        node.size * (weight := model.weights[node.weight]).size // weight.shape[isinstance(node, net.Dense) and not node.transposed]
+        node.size
+        * (weight := model.weights[node.weight]).size
+        // weight.shape[isinstance(node, net.Dense) and not node.transposed]
         for node in layers
     )
     return total + 8 * sum(node.size for node in model.nodes)

@@ -45,6 +45,6 @@ def with_weights(proto: onnx.ModelProto, weights: Mapping[str, Array]) -> onnx.M
         tensor = tensors[name.removeprefix(_STORED)]
         values = weight.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
         for field in ("float_data", "double_data"):
-            tensor.ClearField(field)  # type: ignore[arg-type]
+            tensor.ClearField(field)
         tensor.raw_data = numpy_helper.from_array(values).raw_data
     return result

@@ -185,7 +185,7 @@ class Attempts:
 
     def _prove_ties(self, columns: Columns, hints: Hints, is_tie: Bools) -> Bools:
         """A tie needs hints that are exactly right, so round ones are tried: in floats, and then in fractions."""
-        shown = np.zeros_like(is_tie)
+        shown, deadline = np.zeros_like(is_tie), self._audit.deadline
         if not is_tie.any() or self._exact_failures >= _EXACT_FAILURES:
             return shown
         scale = np.maximum(hints.mixes.max(axis=0, initial=0), 1e-30)
@@ -195,7 +195,7 @@ class Attempts:
             for mix in (*mixes, 60.0 * columns.mask) if columns.mask.sum(axis=0).max() > 1 else mixes[:1]:
                 bounds, noise, _ = columns.bound(trial := Hints(slopes, multipliers, mix))
                 for place in np.flatnonzero(is_tie & ~shown & (bounds >= -_NEAR * noise - 1e-90))[:, None]:
-                    if self._exact_failures < _EXACT_FAILURES:
+                    if self._exact_failures < _EXACT_FAILURES and not (deadline and deadline.passed):
                         shown[place] = len(self._audit.apply(columns.step(trial, place, ProveExactly)))
                         self._exact_failures += int(not shown[place[0]])
         return shown

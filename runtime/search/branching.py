@@ -14,11 +14,13 @@ from propc.runtime.checker.audit import MOST_ENTRIES, Audit
 from propc.runtime.checker.steps import Close, Delegate, Split, Tighten
 from propc.runtime.checker.walk import Effort
 from propc.runtime.search.attempts import Attempts, Failure, Node, domains_of
+from propc.runtime.search.devices import free_bytes
 from propc.runtime.search.tree import Guide
 from propc.speclang.numbers import Bools, Floats, Ints
 
 _BATCH_SECONDS, _LARGEST_BATCH = 0.25, 512
 _MOST_BYTES = 2 << 30  # For the open domains and the steps of the proof.
+_BYTES_PER_ENTRY = 1000  # Of a batch, for each variable of each domain, with room to spare.
 _GUIDED_SHRINK = 8  # A guide's inner node is bounded once it has this many times fewer leaves than the last that was.
 
 
@@ -49,6 +51,7 @@ class Branching:
         self._parked: list[Node] = []
         self._stack: list[Node] = []
         self._guide: Guide | None = None
+        self._most_entries = min(MOST_ENTRIES // 4, free_bytes(device) // _BYTES_PER_ENTRY)
         self._seconds_per_domain, self._log_bytes, self._logged = 0.0, 0, 0
 
     @property
@@ -90,7 +93,7 @@ class Branching:
     def step(self) -> Probes | None:
         started, is_first = perf_counter(), bool(self._unbounded)
         source = self._unbounded or self._stack
-        most = min(_LARGEST_BATCH, max(1, MOST_ENTRIES // 4 // self.audit.walk.network.variables))
+        most = min(_LARGEST_BATCH, max(1, self._most_entries // self.audit.walk.network.variables))
         room = int(np.clip(_BATCH_SECONDS / self._seconds_per_domain, 1, most)) if self._seconds_per_domain else 2
         nodes, source[-room:] = source[-room:], []
         nodes = self._settled(nodes)

@@ -27,6 +27,16 @@ def check_device(device: str) -> None:
             raise PropcError(f"cannot use the device `{device}`: {str(error).splitlines()[0]}") from error
 
 
+def free_bytes(device: str) -> int:
+    if device.startswith("cuda"):
+        import torch
+
+        return torch.cuda.mem_get_info(device)[0]
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
 def _to_torch(device: str, array: Any) -> Any:
     import torch
 

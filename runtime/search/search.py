@@ -8,6 +8,7 @@ import numpy as np
 
 from propc.compiler.net import NoRule
 from propc.runtime.search.attack import Attack
+from propc.runtime.search.branching import Probes
 from propc.runtime.search.outcomes import Progress, Verdict
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.prover import Prover
@@ -17,6 +18,7 @@ from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Bools, Floats
 
 _ATTACK_SHARE = 0.2  # Of the time spent on proving.
+_DESCENTS = 16
 _LAST_ROUNDS, _ROUNDS_WITHOUT_BOUNDS = 4, 20  # Of the attack, before the answer is unknown.
 
 _TIE = "its margin comes within rounding of zero, or below, but no input of the model's type was found to break it"
@@ -37,6 +39,7 @@ class Search:
         self._attack = Attack(problem, self._witnesses) if attack and problem and self._witnesses else None
         self._roots, self._attack_credit = task.roots_of(progress.member), 0.0
         self._prover: Prover | None = None
+        self._worst: Probes | None = None  # In the worst open domains, for the attack to start from.
         self._proving = self.goals.copy()
         self._for_reals = np.zeros_like(self.goals)  # Those that only a proof over the reals can still explain.
         self._reasons: dict[int, str] = {}  # For those that only the attack can still decide.
@@ -57,6 +60,9 @@ class Search:
             self._prover = Prover(self._task, self._roots, "real", self._problem)
         elif self._attack and (self._attack_credit >= 0 if is_proving else self._rounds_left):
             self._attack.run(self.goals, self._prover.frontier() if self._prover else None)
+            if self._worst:
+                self._attack.descend_from(*self._worst, self.goals)
+            self._worst = None
             self._attack_credit -= perf_counter() - started
             self._rounds_left -= not is_proving
         elif not is_proving:
@@ -92,7 +98,9 @@ class Search:
         if probes:
             self._progress.open_points = list(probes.points)
         if probes and self._attack and self._problem and self._witnesses:
-            self._witnesses.offer(*probes, self._problem.margins(probes.points), self.goals)
+            self._witnesses.offer(*probes, seen := self._problem.margins(probes.points), self.goals)
+            order = np.argsort(seen[self.goals].min(axis=0))[:_DESCENTS]
+            self._worst = Probes(probes.points[order], probes.roots[order])
         self._progress.boxes, self._progress.share_done = self._earlier_boxes + prover.boxes, prover.share_done
         if (proved := goals & ((margins := prover.margins(goals)) >= 0)).any():
             self._accept(prover, proved, margins)
