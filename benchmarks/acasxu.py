@@ -5,7 +5,7 @@
 FOLDER is VNN-COMP's acasxu benchmark, with `instances.csv` and `expected.csv`. VIBECHECK is that tool's
 command. Each tool gets a new process for each instance. Solving time is a tool's own clock, which for
 both includes reading the files and first-call costs, but not the first imports. A peer that gives no
-answer counts as the time limit.
+answer counts as the time limit. The search alone is solving without the time spent in the checker.
 """
 
 import csv
@@ -23,9 +23,11 @@ INSTANCES = [
 ]
 SOLVE = """
 import sys, numba
+sys.path.append(sys.argv[3])
+from checker_clock import spent
 from functools import partial
 from propc.queries import Deadline, Options, load, run_search
-print(run_search(partial(load, sys.argv[1]), sys.argv[2], Deadline(30), Options(is_query=True), False).seconds)
+print(run_search(partial(load, sys.argv[1]), sys.argv[2], Deadline(30), Options(is_query=True), False).seconds, spent[0])
 """
 
 
@@ -51,23 +53,25 @@ def side_by_side(folder: Path, peer: str) -> None:
     for net, number in INSTANCES:
         model, query = (folder / name for name in files(net, number))
         words = "verify", query, "--network", f"N={model}", "--timeout", LIMIT
-        ours, solving = measure(PROPC, *words), float(measure(sys.executable, "-c", SOLVE, query, model).stdout)
+        ours, timed = measure(PROPC, *words), measure(sys.executable, "-c", SOLVE, query, model, Path(__file__).parent)
+        solving, checking = map(float, timed.stdout.split())
         theirs = measure(peer, *words, "--device", "cpu", limit=2 * LIMIT)
         answer = theirs.stdout.partition("\n")[0]
         peer_times = [LIMIT, LIMIT]
         if answer in ("sat", "unsat"):
             clock = re.search(r"verdict: \w+ +\(([\d.]+)s\)", theirs.stderr)
             peer_times = [min(LIMIT, float(clock[1])), min(LIMIT, theirs.seconds)]
-        rows.append([solving, ours.seconds, *peer_times])
+        rows.append([solving - checking, solving, ours.seconds, peer_times[0], *peer_times])
         print(f"{net} {number:4} | {ours.stdout.split()[0]:>13} {solving:8.2f} {ours.seconds:8.2f}", end=" ")
         print(f"{ours.megabytes:7.0f} | {answer:>17} {peer_times[0]:8.2f} {peer_times[1]:8.2f}", flush=True)
     totals = [sum(column) for column in zip(*rows, strict=True)]
-    for name, own, other in zip(("solving", "whole process"), totals[:2], totals[2:], strict=True):
+    for name, own, other in zip(("search alone", "solving", "whole process"), totals[:3], totals[3:], strict=True):
         print(f"{name}: {own:.1f} s against {other:.1f} s, {other / own:.1f} times lower")
 
 
 if __name__ == "__main__":
-    measure(sys.executable, "-c", "from propc.runtime.bounds.box_bounds import load_kernel; load_kernel()")
+    warm_model, warm_query = (Path(sys.argv[1], name) for name in files("1_1", 1))
+    measure(PROPC, "verify", warm_query, "--network", warm_model)  # Fills numba's cache.
     suite(Path(sys.argv[1]))
     if sys.argv[2:]:
         side_by_side(Path(sys.argv[1]), sys.argv[2])

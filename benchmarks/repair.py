@@ -4,7 +4,7 @@
 
 CORPUS holds VNN-COMP's families, each with `expected.csv`. Each repair is a new process, timed whole, with the default
 settings. An ACAS Xu network must also keep every property that it met. Agreement is that of the advisory, in ONNX
-Runtime, on 100,000 uniform points of the full input range. `propc check` then redoes each proof, and VIBECHECK looks
+Runtime, on 100,000 uniform points of the full input range. `propc.check` then redoes each proof, and VIBECHECK looks
 for a counterexample in a sample of the files. Everything is written to FOLDER.
 """
 
@@ -19,6 +19,8 @@ import numpy as np
 import onnx
 import onnxruntime
 from measuring import PROPC, measure
+
+import propc
 
 LOWER, UPPER = [-0.328422877, -0.5, -0.5, -0.5, -0.5], [0.679857769, 0.5, 0.5, 0.5, 0.5]
 REPAIRED = ("prop_2.vnnlib", "prop_7.vnnlib", "prop_8.vnnlib")
@@ -44,8 +46,7 @@ def repaired(model: Path, specs: list[Path], output: Path, *options: object) -> 
     if "\nrepaired: " not in run.stdout:
         print(output.stem, "failed:", (run.stdout or run.stderr).strip(), flush=True)
         return None
-    checks = [measure(PROPC, "check", certificate, spec, "--model", output).stdout for spec in specs]
-    assert all("\naccepted: " in text for text in checks), checks
+    assert all(propc.check(certificate, spec, output) for spec in specs)
     return run.seconds
 
 

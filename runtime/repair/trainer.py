@@ -21,6 +21,7 @@ _FIRST_SHARE, _HALVING_REFRESHES = 0.3, 6
 _LEAST_WEIGHT, _MOST_WEIGHT = 2e-5, 1e9
 _RISE, _FALL = 1.4, 1.1  # Of a property's weight, at a refresh at which it falls short or does not.
 _FIRST_TARGET, _SHARE_OF_VIOLATION = 3.0, 0.05
+_WIDE_GROWTH = 2.5  # With many inputs, a proof needs far more room than the worst point does.
 _WATCHED_FROM_THE_START = 32  # Of more members than this, only those that have failed are trained on.
 _STRIDES = 2.0 ** np.arange(-4, 2.5)
 
@@ -67,6 +68,7 @@ class Trainer:
             # A goal that was too close to prove needs more room than it has. One that failed needs some at all.
             is_violated = np.array([verdict.outcome == "violated" for verdict in entry.verdicts])
             raised = np.where(is_violated, 1.3 * pressure.targets, 1.3 * pressure.targets + 0.5 * np.maximum(lowest, 0))
+            raised *= _WIDE_GROWTH if pressure.is_wide else 1
             raised = np.maximum(raised, np.maximum(_FIRST_TARGET * unit, -_SHARE_OF_VIOLATION * lowest))
             pressure.targets = np.where(is_open & (np.abs(lowest) < 1e8), raised, pressure.targets)
 
