@@ -27,7 +27,8 @@ sys.path.append(sys.argv[3])
 from checker_clock import spent
 from functools import partial
 from propc.queries import Deadline, Options, load, run_search
-print(run_search(partial(load, sys.argv[1]), sys.argv[2], Deadline(30), Options(is_query=True), False).seconds, spent[0])
+report = run_search(partial(load, sys.argv[1]), sys.argv[2], Deadline(30), Options(is_query=True), False)
+print(report.seconds, spent[0])
 """
 
 

@@ -153,6 +153,7 @@ def read_instances(path: Path) -> list[Instance]:
 def run_suite(listing: Path, results: Path, timeout: float | None, attack: bool) -> list[str]:
     """Decide every instance, saving the results as they come. Returns the verdicts."""
     from propc.runtime.bounds.box_bounds import load_kernel
+    from propc.runtime.checker.chains import load_loops
 
     instances, verdicts, table = read_instances(listing), [], io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
@@ -164,6 +165,7 @@ def run_suite(listing: Path, results: Path, timeout: float | None, attack: bool)
 
     next_save = save()
     load_kernel()
+    load_loops()
     try:
         with bar(len(instances), unit="instance") as shown:
             for instance in instances:

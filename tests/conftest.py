@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import propc
 from propc.runtime.bounds.box_bounds import load_kernel
+from propc.runtime.checker.chains import load_loops
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 def compiled_kernel():
     """Compiling the kernel must not count against any test's time-out."""
     load_kernel()
+    load_loops()
 
 
 @pytest.fixture

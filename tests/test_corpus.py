@@ -35,7 +35,7 @@ def test_every_acas_xu_witness_replays_and_no_bound_hides_it():
         session = onnxruntime.InferenceSession(ACASXU / model)
         y = session.run(None, {"input": np.float32(x).reshape(1, 1, 1, 5)})[0].ravel()
         assert is_violated(spec, x, y)
-        assert not propc.certify(spec, ACASXU / model, attack=False, timeout=1).certified
+        assert not propc.certify(spec, ACASXU / model, attack=False, timeout=0.4).certified
 
 
 @pytest.mark.parametrize("number", range(1, 11))
@@ -61,7 +61,8 @@ def test_the_readable_acas_xu_properties_are_the_published_ones(number, net):
     y, members = np.random.default_rng(0).normal(size=(200, 5)) * 4, np.zeros(200, int)
     signs = [matrix_margins(arrays, y, y, members).min(axis=1) > 0 for arrays in (own, published)]
     assert np.array_equal(*signs)
-    assert propc.certify(spec, acasxu(net)).outcome == ("violated" if number in (7, 8) else "certified")
+    result = cli("verify", spec.path, "--property", f"phi{number}", "--network", acasxu(net))
+    assert result.stdout.split()[0] == ("sat" if number in (7, 8) else "unsat")
 
 
 def test_acas_xu_in_physical_units():

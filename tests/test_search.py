@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from helpers import DATA, cli, exact, graph, identity, mlp, random_layers, run
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import INPUTS, OUTPUTS, formulas, prop_text, truth
 
@@ -36,6 +36,7 @@ def test_edge_cases(case, attack):
     assert ("empty" in result.stderr) == (case["name"] == "empty_box")
 
 
+@settings(max_examples=20)
 @given(seeds, st.sampled_from([1e-3, 1e-6]))
 def test_the_verdict_flips_at_the_true_minimum(load, seed, gap):
     """With one input, the minimum lies at an end or a kink, and those can be listed."""

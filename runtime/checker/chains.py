@@ -132,3 +132,9 @@ def _product(left: Floats, right: Floats, result: Floats) -> None:
         np.dot(left, right, result)
     else:
         result[:] = 0
+
+
+def load_loops() -> None:
+    """Load the machine code, or compile and cache it the first time after installing."""
+    cube = np.zeros((1, 1, 0))
+    substitute(Chain(np.zeros(1, np.int64), cube, cube[0]), 0, cube, cube[0] > 0, np.zeros(0), cube)

@@ -86,12 +86,12 @@ def _left_open(spec: CompiledSpec, models: Models, timeout: float | None, option
     return cell
 
 
-def _on_cells(draw: Draw, places: Ints, is_own_box: bool, arithmetic: Arithmetic | None) -> CompiledSpec:
+def _on_cells(draw: Draw, is_own_box: bool, arithmetic: Arithmetic | None) -> CompiledSpec:
     """A family with a member for each of the cells: the property on the part of its region that lies in the cell,
     or on the cell alone if that `is_own_box`.
     """
     compiled, shared = draw.target.property, draw.target.system.shared
-    prop, members = compiled.statement, draw.target.members[draw.members[places]]
+    prop, members = compiled.statement, draw.target.members[draw.members]
     blocks = [block[members] for block in prop.family.table.blocks] if prop.family else []
     first, limits = FIRST_DATUM + sum(block.shape[1] for block in blocks), list[Formula]()
     for variable, (mean, std) in enumerate(scalings(prop.signature.inputs)):
@@ -103,9 +103,25 @@ def _on_cells(draw: Draw, places: Ints, is_own_box: bool, arithmetic: Arithmetic
         anywhere = replace(case.region, boxes=(Box.meeting([], len(shared)),))
         assumed = anywhere.formula() if is_own_box else And((prop.ranges, variant.assumption))
         variants.append(Variant(And((assumed, *limits)), variant.requirement))
-    table = Table((*blocks, np.hstack([draw.lower[places][:, shared], draw.upper[places][:, shared]])))
+    table = Table((*blocks, np.hstack([draw.lower[:, shared], draw.upper[:, shared]])))
     family = Family(table, prop.family.variant_of[members] if prop.family else 0 * members)
     return compile_spec(Spec((replace(prop, variants=tuple(variants), ranges=TRUE, family=family),), arithmetic))
+
+
+def _only(spec: CompiledSpec, places: Ints) -> CompiledSpec:
+    (prop,) = spec.properties
+    assert prop.family
+    family = Family(Table(tuple(block[places] for block in prop.family.table.blocks)), prop.family.variant_of[places])
+    return replace(spec, properties=(replace(prop, family=family, source=replace(prop.statement, family=family)),))
+
+
+def _checked(spec: CompiledSpec, places: Ints, models: Models) -> set[int]:
+    """Those of the members at `places` for which the checker accepts a proof."""
+    if not len(places):
+        return set()
+    found = _search(_only(spec, places), models, _CHECK_SECONDS * len(places), Options(is_query=True))
+    outcomes = (worst(verdict.outcome for verdict in verdicts) for verdicts in found)
+    return {place for place, outcome in zip(places.tolist(), outcomes, strict=True) if outcome == "certified"}
 
 
 def _witness_at_a_glance(spec: CompiledSpec, models: Models) -> list[float] | None:
@@ -136,17 +152,8 @@ def certify_cells(
             if isinstance(model, TorchModel):
                 model.check_certifiable()
         covered = covered or ("float32" if target.system.net.dtype == np.float32 else "float64")
-        positive, proved = np.flatnonzero(_clearances(draw, margins) > 0), set()
-        if len(positive):
-            found = _search(
-                _on_cells(draw, positive, is_dataset, arithmetic),
-                models,
-                _CHECK_SECONDS * len(positive),
-                Options(is_query=True),
-            )
-            proved = {
-                p for p, vs in zip(positive.tolist(), found, strict=True) if worst(v.outcome for v in vs) == "certified"
-            }
+        spec = _on_cells(draw, is_dataset, arithmetic)
+        proved = _checked(spec, np.flatnonzero(_clearances(draw, margins) > 0), models)
         for place, row in enumerate(margins):
             ends = (end[place, target.system.shared].tolist() for end in (draw.lower, draw.upper))
             cell: dict[str, Any] = {"property": target.property.member_name(int(target.members[draw.members[place]]))}
@@ -155,10 +162,7 @@ def certify_cells(
             if place in proved:
                 cells.append(cell | {"outcome": "certified", "decided_by": "bounds", "witness": None})
             else:
-                cells.append(
-                    cell
-                    | _left_open(_on_cells(draw, np.array([place]), is_dataset, arithmetic), models, timeout, options)
-                )
+                cells.append(cell | _left_open(_only(spec, np.array([place])), models, timeout, options))
     count = sum(cell["outcome"] == "certified" for cell in cells)
     return {
         "certified": count == len(cells),
