@@ -171,10 +171,13 @@ class Audit:
         if isinstance(step, ProveExactly):
             return self._exact_floors(step, mixes)
         distinct, places = np.unique(step.domains, return_inverse=True)
-        table, offsets = self.walk.with_lines(self.ends(distinct)), self.claim.offsets[:, roots]
-        ends = (table := table if np.array_equal(distinct, step.domains) else table[:, :, places])[: NOISE + 1]
+        known, offsets = self.ends(distinct), self.claim.offsets[:, roots]
+        ends = known if (is_same := np.array_equal(distinct, step.domains)) else known[:, :, places]
         offsets = offsets - self.walk.rounding.own * np.abs(offsets) - self._assertion_error(ends)
-        bounds = _mixed_bounds(self.walk.network, table, step, mixes, offsets) - TINY
+        bounds = _known_bounds(ends, mixes, offsets) - TINY
+        if step.slopes.size or not (bounds > 0).all():
+            table = self.walk.with_lines(known)[:, :, slice(None) if is_same else places]
+            bounds = np.fmax(bounds, _mixed_bounds(self.walk.network, table, step, mixes, offsets) - TINY)
         floors = np.where((bounds > 0) & (bounds < np.inf), bounds / mixes.sum(axis=0) * (1 - 1e-9), -np.inf)
         floors[~np.isfinite(ends[NOISE]).all(axis=0)] = -np.inf
         floors[(ends[LOWER] > ends[UPPER]).any(axis=0)] = np.inf  # No run is in such a domain.
@@ -216,6 +219,7 @@ class Audit:
         ends[NOISE] = 0
         table = walk.tightened(ends, Effort(0))
         bounds = _mixed_bounds(walk.network, table, step, fractions(mixes), offsets)
+        bounds = np.maximum(bounds, _known_bounds(table, fractions(mixes), offsets))
         if not all(isinstance(number, Fraction | int) for number in (*table.ravel(), *bounds)):
             return np.full(len(step.domains), -np.inf)
         has_weak_row = (mixes[[not strict for _, strict in claim.logic.rows]] > 0).any(axis=0)
@@ -232,6 +236,11 @@ def _mixed_bounds(network: Network, table: Array, step: Prove, mixes: Array, off
     rows, kept = np.flatnonzero((mixes != 0).any(axis=1)), (multipliers != 0).any(axis=1)
     backward = Pass.of(network, table, (table[MOST] != 0).any(axis=1), len(network.steps) - 2, rows, kept)
     hints = slopes[backward.variables, None], multipliers[backward.variables, None] if kept.any() else None
-    ends = table[: NOISE + 1, network.variables - len(mixes) + rows]
-    bounds = np.fmax(backward.run(mixes[rows, None], *hints).bounds[0], (mixes[rows] * ends[LOWER]).sum(axis=0))
-    return np.asarray(bounds + (mixes[rows] * (offsets[rows] - ends[NOISE])).sum(axis=0))
+    constants = offsets[rows] - table[NOISE, network.variables - len(mixes) + rows]
+    return np.asarray(backward.run(mixes[rows, None], *hints).bounds[0] + (mixes[rows] * constants).sum(axis=0))
+
+
+def _known_bounds(ends: Array, mixes: Array, offsets: Array) -> Array:
+    """The same from the rows' own lower ends."""
+    own = ends[:, ends.shape[1] - len(mixes) :]
+    return np.asarray((mixes * (own[LOWER] - own[NOISE] + offsets)).sum(axis=0))

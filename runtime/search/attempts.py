@@ -11,7 +11,7 @@ from propc.compiler.evaluation import Evaluator
 from propc.runtime.checker.audit import MOST_ENTRIES, Audit
 from propc.runtime.checker.lines import LOWER, NOISE, UPPER
 from propc.runtime.checker.network import Linear, times
-from propc.runtime.checker.steps import ProveExactly
+from propc.runtime.checker.steps import Prove, ProveExactly
 from propc.runtime.checker.walk import Effort
 from propc.runtime.search.hints import Columns, Hints, Start
 from propc.runtime.search.programs import solved
@@ -73,6 +73,18 @@ class Attempts:
         self._clauses_of = [np.array(sorted(clauses), np.int64) for clauses in below[-len(logic.goals) :]]
         self._inputs = audit.walk.network.steps[0].size
         self._last: Columns | None = None
+
+    def prove_at_a_glance(self, nodes: Sequence[Node]) -> None:
+        """Show the clauses that have a row whose lower end is positive, which takes no backward pass."""
+        audit, logic, domains = self._audit, self._audit.claim.logic, domains_of(nodes)
+        ends = audit.ends(domains)[:, audit.walk.network.variables - len(logic.rows) :]
+        floors = ends[LOWER] - 2 * ends[NOISE] + audit.claim.offsets[:, audit.roots[audit.roots_of(domains)]]
+        for clause, is_open in enumerate(audit.clause_floors(domains) < 0):
+            own = floors[logic.clauses[clause]]
+            if len(places := np.flatnonzero(is_open & (own > 0).any(axis=0))):
+                mixes, none = np.arange(len(own))[:, None] == own[:, places].argmax(axis=0), np.zeros((0, len(places)))
+                clauses, hints = np.full(len(places), clause), (places[:0], none) * 2
+                audit.apply(Prove(domains[places], clauses, mixes.astype(np.float32), *hints))
 
     def prove(self, nodes: Sequence[Node], steps: int = _STEPS) -> dict[int, tuple[float, int]]:
         """Returns, by domain, the lowest bound that fell short and its clause."""

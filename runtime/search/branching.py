@@ -21,6 +21,7 @@ from propc.speclang.numbers import Bools, Floats, Ints
 _BATCH_SECONDS, _LARGEST_BATCH = 0.25, 512
 _MOST_BYTES = 2 << 30  # For the open domains and the steps of the proof.
 _BYTES_PER_ENTRY = 1000  # Of a batch, for each variable of each domain, with room to spare.
+_MOST_GLANCES = 16  # Clauses.
 _GUIDED_SHRINK = 8  # A guide's inner node is bounded once it has this many times fewer leaves than the last that was.
 
 
@@ -107,7 +108,11 @@ class Branching:
             node.guided_leaves = int(self._guide.leaves[node.guide]) if self._guide else 0
         self._push(self._follow(guided))
 
-        left = self._attempts.prove(others)
+        if others and not self.passes and len(self.audit.claim.logic.clauses) <= _MOST_GLANCES:
+            self._attempts.prove_at_a_glance(others)
+        # On forward bounds, halving an input gains more than tuning the slopes of a single row.
+        is_brief = self._splits_inputs and not self.passes and max(map(len, self.audit.claim.logic.clauses), default=0) < 2
+        left = self._attempts.prove(others, steps=1) if is_brief else self._attempts.prove(others)
         failures = self._attempts.examine(self._settled(others), left, None if is_first else self._splits_inputs)
         failures = [failure for failure in failures if self._settled([failure.node], failure.is_changed)]
         for failure in failures:
