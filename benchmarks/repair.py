@@ -3,16 +3,19 @@
     python benchmarks/repair.py CORPUS FOLDER [VIBECHECK]
 
 CORPUS holds VNN-COMP's families, each with `expected.csv`. Each repair is a new process, timed whole, with the default
-settings. An ACAS Xu network must also keep every property that it met. Agreement is that of the advisory, in ONNX
-Runtime, on 100,000 uniform points of the full input range. `propc.check` then redoes each proof, and VIBECHECK looks
-for a counterexample in a sample of the files. Everything is written to FOLDER.
+settings. ACAS Xu networks go two at a time, each on one core, and must also keep every property that they met.
+Agreement is that of the advisory, in ONNX Runtime, on 100,000 uniform points of the full input range.
+`propc.check` then redoes each proof, and VIBECHECK looks for a counterexample in a sample of the files.
+Everything is written to FOLDER.
 """
 
 import csv
 import gzip
+import os
 import statistics
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +38,7 @@ def advisories(path: Path, points: np.ndarray) -> np.ndarray:
     model = onnx.load(path)
     model.graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "batch"
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return session.run(None, {"input": points.reshape(-1, 1, 1, 5)})[0].argmin(axis=1)
 
@@ -66,19 +69,24 @@ def main(corpus: Path, folder: Path, peer: str | None) -> None:
         if verdict == "sat" and spec.endswith(REPAIRED):
             broken[model] = family / spec
     points = np.random.default_rng(2027).uniform(LOWER, UPPER, (100_000, 5)).astype(np.float32)
-    times, agreements, files = [], [], []
-    for model, spec in broken.items():
-        output = folder / f"{'_'.join(Path(model).name.split('_')[2:4])}.onnx"
-        options = "--decision", "argmin", "--domain", family / "vnnlib" / "prop_7.vnnlib"
-        if seconds := repaired(family / model, specs[model], output, *options):
-            times.append(seconds)
-            agreements.append(100 * (advisories(family / model, points) == advisories(output, points)).mean())
-            files.append((output, spec))
-            print(f"{output.stem}: {len(specs[model])} properties, {seconds:.1f} s, {agreements[-1]:.3f}%", flush=True)
+    times, agreements, files, waiting = [], [], [], iter(broken.items())
+
+    def lane(core: int) -> None:
+        os.sched_setaffinity(0, {core})  # For this thread, and so for the processes that it starts.
+        for model, spec in waiting:
+            output = folder / f"{'_'.join(Path(model).name.split('_')[2:4])}.onnx"
+            options = "--decision", "argmin", "--domain", family / "vnnlib" / "prop_7.vnnlib"
+            if seconds := repaired(family / model, specs[model], output, *options):
+                agreement = 100 * (advisories(family / model, points) == advisories(output, points)).mean()
+                times.append(seconds), agreements.append(agreement), files.append((output, spec))
+                print(f"{output.stem}: {len(specs[model])} properties, {seconds:.1f} s, {agreement:.3f}%", flush=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lane, sorted(os.sched_getaffinity(0))[:2]))
     print(
         f"{len(times)} of {len(broken)} repaired. Median {statistics.median(times):.1f} s, slowest {max(times):.1f} s."
     )
-    print(f"Agreement: mean {statistics.mean(agreements):.3f}%, least {min(agreements):.3f}%.")
+    print(f"Agreement: mean {statistics.mean(agreements):.3f}%, least {min(agreements):.3f}%.", flush=True)
     files = files[:: len(files) // 4]
     for name in OTHERS:
         model, spec = next((corpus / name / m, corpus / name / s) for m, s, v in verdicts(corpus / name) if v == "sat")

@@ -111,7 +111,9 @@ class Branching:
         if others and not self.passes and len(self.audit.claim.logic.clauses) <= _MOST_GLANCES:
             self._attempts.prove_at_a_glance(others)
         # On forward bounds, halving an input gains more than tuning the slopes of a single row.
-        is_brief = self._splits_inputs and not self.passes and max(map(len, self.audit.claim.logic.clauses), default=0) < 2
+        is_brief = (
+            self._splits_inputs and not self.passes and max(map(len, self.audit.claim.logic.clauses), default=0) < 2
+        )
         left = self._attempts.prove(others, steps=1) if is_brief else self._attempts.prove(others)
         failures = self._attempts.examine(self._settled(others), left, None if is_first else self._splits_inputs)
         failures = [failure for failure in failures if self._settled([failure.node], failure.is_changed)]
