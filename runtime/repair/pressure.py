@@ -8,7 +8,6 @@ import numpy as np
 
 from propc.compiler.evaluation import Evaluator
 from propc.runtime.repair.behaviour import outputs_of
-from propc.runtime.search.attack.local_search import WIDE
 from propc.runtime.search.problem import Problem
 from propc.speclang.numbers import Array, Floats, Ints
 
@@ -31,7 +30,6 @@ class Pressure:
         circuit = problem.circuit
         on_outputs = circuit.entries.nearest * (circuit.entry_columns >= circuit.input_size)
         self._norms = np.sqrt(np.bincount(circuit.entry_rows, on_outputs**2, len(circuit.offsets)))[:, None]
-        self.is_wide = bool((problem.upper - problem.lower > 1e-12).sum(axis=1).max() > WIDE)
         self.targets = np.zeros(len(problem.case.goals))
         self.weight = 0.0  # Of the squared shortfalls in the loss.
         self._kept, self._kept_boxes = np.zeros((circuit.input_size, 0), np.float32), np.zeros(0, np.int64)
@@ -77,10 +75,8 @@ class Pressure:
         return Shortfall(amounts, on_outputs)
 
     def remember(self, points: Array) -> None:
-        problem = self.problem
-        outside = np.maximum(problem.lower[:, :, None] - points, points - problem.upper[:, :, None]).max(axis=1)
         self._kept = np.hstack([self._kept, points.astype(np.float32)])
-        self._kept_boxes = np.append(self._kept_boxes, outside.argmin(axis=0))
+        self._kept_boxes = np.append(self._kept_boxes, self.problem.nearest_boxes(points.T))
 
     def refresh(self) -> Floats:
         """Look for worse points, and choose those to train on. Returns each goal's lowest margin."""
@@ -111,7 +107,7 @@ class Pressure:
     def _descended(self, points: Array, boxes: Ints) -> Array:
         problem, evaluator = self.problem, self._evaluator
         lower, upper = problem.lower[boxes].T, problem.upper[boxes].T
-        least, most = (-1.0, -0.3) if self.is_wide else (-3.0, -1.0)
+        least, most = (-1.0, -0.3) if problem.is_wide else (-3.0, -1.0)
         stride = (upper - lower) * 10 ** self._random.uniform(least, most, len(boxes))
         best, highest = points.copy(), np.full(len(boxes), -np.inf)
         for _ in range(_DESCENT_STEPS):

@@ -68,7 +68,7 @@ class Trainer:
             # A goal that was too close to prove needs more room than it has. One that failed needs some at all.
             is_violated = np.array([verdict.outcome == "violated" for verdict in entry.verdicts])
             raised = np.where(is_violated, 1.3 * pressure.targets, 1.3 * pressure.targets + 0.5 * np.maximum(lowest, 0))
-            raised *= _WIDE_GROWTH if pressure.is_wide else 1
+            raised *= _WIDE_GROWTH if pressure.problem.is_wide else 1
             raised = np.maximum(raised, np.maximum(_FIRST_TARGET * unit, -_SHARE_OF_VIOLATION * lowest))
             pressure.targets = np.where(is_open & (np.abs(lowest) < 1e8), raised, pressure.targets)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -177,8 +178,7 @@ class Columns:
         return Hints(slopes, multipliers, best[groups[2]]), best_bounds
 
     def take(self, columns: Ints) -> Columns:
-        part = object.__new__(Columns)
-        vars(part).update(vars(self))
+        part = copy(self)
         part.backward = replace(self.backward, table=self.backward.table.take(columns, axis=3))
         for name in ("domains", "clauses", "_places", "mask", "offsets", "_row_floors", "_row_noise"):
             setattr(part, name, getattr(self, name)[..., columns])

@@ -16,6 +16,7 @@ from propc.compiler.layers import Layers
 from propc.compiler.system import Models
 from propc.speclang.numbers import Array, Floats, Ints
 
+WIDE = 32  # With more free inputs than this, sampling finds little and descent needs many steps.
 _DENSE_ENTRIES = 1 << 14  # Up to here, a dense product is quicker than a sparse one.
 
 
@@ -60,6 +61,15 @@ class Problem:
     @cached_property
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.system.net, np.float64)
+
+    @cached_property
+    def is_wide(self) -> bool:
+        return bool((self.upper - self.lower > 1e-12).sum(axis=1).max() > WIDE)
+
+    def nearest_boxes(self, points: Array) -> Ints:
+        """For a point in each row, the box that it lies deepest in, or least outside."""
+        outside = np.maximum(self.lower - points[:, None], points[:, None] - self.upper).max(axis=2)
+        return np.asarray(outside.argmin(axis=1))
 
     def margins(self, points: Floats) -> Floats:
         """Goals by points, for a point in each row."""

@@ -118,8 +118,7 @@ class Prover:
         )
         if not (probes and (problem := self._problem)):
             return None
-        outside = np.maximum(problem.lower - probes.points[:, None], probes.points[:, None] - problem.upper).max(axis=2)
-        return Probes(probes.points, outside.argmin(axis=1))
+        return Probes(probes.points, problem.nearest_boxes(probes.points))
 
     def _explore(self, problem: Problem) -> Probes | None:
         """The kernel runs ahead. What it proves or gives up goes to the branching, which alone counts."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from propc.compiler.clauses import to_clauses
 from propc.runtime.bounds.box_bounds import BoxBounds
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.tree import SplitTree
@@ -43,7 +42,7 @@ class Probes(NamedTuple):
 
 class Splitting:
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._clauses = problem, to_clauses(problem.circuit.gates)
+        self._problem, self._clauses = problem, problem.clauses
         self._kernel = BoxBounds(problem.layers, self._clauses.rows)
         count, goals = len(problem.lower), len(problem.case.goals)
         states, bounds = self._kernel.nothing_known(count)

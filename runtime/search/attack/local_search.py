@@ -7,11 +7,9 @@ from time import perf_counter
 
 import numpy as np
 
-from propc.runtime.search.problem import Problem
+from propc.runtime.search.problem import WIDE, Problem
 from propc.runtime.search.witness import Witnesses
 from propc.speclang.numbers import Array, Bools, Floats, Ints
-
-WIDE = 32  # With more free inputs than this, sampling finds little and descent needs many steps.
 
 
 class LocalSearch:

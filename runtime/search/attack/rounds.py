@@ -8,9 +8,9 @@ from time import perf_counter
 import numpy as np
 
 from propc.runtime.search.attack.descent import PASSES_PER_STEP, Descent, Parts, Plan, active_clauses
-from propc.runtime.search.attack.local_search import WIDE, LocalSearch
+from propc.runtime.search.attack.local_search import LocalSearch
 from propc.runtime.search.attack.surface import Surface
-from propc.runtime.search.problem import Problem
+from propc.runtime.search.problem import WIDE, Problem
 from propc.runtime.search.witness import Witnesses
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
@@ -28,7 +28,7 @@ class Attack:
         self._search = LocalSearch(problem, witnesses, self._random) if problem.no_rule else None
         self._surface: Surface | None = None
         self._descent: Descent | None = None
-        self._is_wide = bool((problem.upper - problem.lower > 1e-12).sum(axis=1).max() > WIDE)
+        self._is_wide = problem.is_wide
 
     def run(self, goals: Bools, hints: Parts | None = None) -> None:
         """Attack `goals`. `hints` are open parts of the region: lower and upper ends, and the box of each."""
