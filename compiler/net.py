@@ -182,6 +182,16 @@ def renumbered(node: Node, place: Callable[[int], int]) -> Node:
     return node if isinstance(node, Input | Constant) else replace(node, source=place(node.source))
 
 
+def pruned(nodes: Sequence[Node]) -> list[Node]:
+    """The input, and what the last node needs."""
+    needed = {0, len(nodes) - 1}
+    for place in reversed(range(len(nodes))):
+        if place in needed:
+            needed.update(sources(nodes[place]))
+    places = {old: new for new, old in enumerate(sorted(needed))}
+    return [renumbered(nodes[old], places.__getitem__) for old in places]
+
+
 def weight_names(node: Node) -> list[str]:
     names = [node.weight] if isinstance(node, Constant | Dense | Conv | Scale) else []
     return [*names, node.bias] if isinstance(node, Dense | Conv) and node.bias else names

@@ -78,11 +78,7 @@ class Builder:
     def finish(self, outputs: Sequence[Ints]) -> tuple[tuple[net.Node, ...], dict[str, Recipe]]:
         """The nodes that `outputs` depend on, ending in a node that joins them, and their weights."""
         last = self.node(np.concatenate([output.ravel() for output in outputs]))
-        needed = {0, last}
-        for place in range(last, 0, -1):
-            needed.update(net.sources(self.nodes[place]) if place in needed else ())
-        places = {old: new for new, old in enumerate(sorted(needed))}
-        nodes = tuple(net.renumbered(self.nodes[old], places.__getitem__) for old in places)
+        nodes = tuple(net.pruned(self.nodes[: last + 1]))
         return nodes, {name: self.recipes[name] for node in nodes for name in net.weight_names(node)}
 
 

@@ -1,7 +1,6 @@
 """Makes a `Net` of what a builder holds, with no node or weight to spare."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 from propc.compiler import net
@@ -10,27 +9,17 @@ from propc.compiler.onnx_import.values import Known
 
 
 def finished(build: Builder, output: int) -> net.Net:
-    nodes = _needed(build.nodes[: output + 1])
+    nodes = net.pruned(build.nodes[: output + 1])
     readers = Counter(source for node in nodes for source in net.sources(node))
     for place, node in enumerate(nodes):
         if isinstance(node, net.Sum) and len(node.sources) == 2:
             for layer, shift in (node.sources, node.sources[::-1]):
                 if readers[layer] == 1 and (biased := _with_bias(build, nodes[layer], nodes[shift])):
                     nodes[place] = biased
-    nodes = _needed(nodes)
+    nodes = net.pruned(nodes)
     weights = {name: build.weights[name] for node in nodes for name in net.weight_names(node)}
     inexact = {name: count for name, count in build.inexact.items() if name in weights}
     return net.Net(tuple(nodes), weights, build.dtype, inexact, tuple(sorted(build.assumed)))
-
-
-def _needed(nodes: Sequence[net.Node]) -> list[net.Node]:
-    """The input, and what the last node needs."""
-    needed = {0, len(nodes) - 1}
-    for place in reversed(range(len(nodes))):
-        if place in needed:
-            needed.update(net.sources(nodes[place]))
-    places = {old: new for new, old in enumerate(sorted(needed))}
-    return [net.renumbered(nodes[old], places.__getitem__) for old in places]
 
 
 def _with_bias(build: Builder, layer: net.Node, shift: net.Node) -> net.Node | None:
