@@ -26,11 +26,11 @@ from queue import SimpleQueue
 from measuring import PROPC, measure
 
 import propc
-from propc.queries import Instance, read_instances
 from propc.runtime.outside.processes import guarded
 from propc.runtime.outside.solvers import Solver, answer_in, parse_solver
 from propc.speclang.errors import PropcError
 from propc.speclang.files import write_atomically
+from propc.suites.instances import Instance, read_instances
 
 GRACE_SECONDS, WARM_UP_SECONDS = 2.0, 10.0
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")}

@@ -13,6 +13,7 @@ from propc.speclang.numbers import Array
 
 
 def read_onnx(path: StrPath) -> onnx.ModelProto:
+    """With the weights that it keeps in other files."""
     try:
         model = onnx.load_model_from_string(read_bytes(path))
     except DecodeError as error:

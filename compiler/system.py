@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from propc.compiler import net
+from propc.compiler.carrying import carried_model
 from propc.compiler.compiled import CompiledSpec
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.layers import Layers, fold_layers
@@ -53,11 +54,18 @@ class Models:
             raise PropcError(problem, hint=did_you_mean(name, spec.models) or usage)
         for name in (name for name in needed if name not in sources):
             raise PropcError(f"no file is given for the model `{name}`" if name else "no model is given", hint=usage)
-        self._sources, self._input_shape = sources, input_shape
+        self._sources, self.input_shape = sources, input_shape
         self._models: dict[tuple[str, tuple[str, ...]], AnyModel] = {}
         self._systems: dict[tuple[int, bytes | None], System] = {}
         for prop in spec.properties:
             self.system(prop.signature)
+
+    def carried(self) -> dict[str, ModelSource]:
+        """The sources, for a machine that does not have the files."""
+        return {
+            name: carried_model(source) if isinstance(source, str | os.PathLike) else source
+            for name, source in self._sources.items()
+        }
 
     def system(self, signature: Signature, shared: Ints | None = None) -> System:
         key = (id(signature), None if shared is None else shared.tobytes())  # The system keeps `signature` alive.
@@ -67,7 +75,7 @@ class Models:
                 hidden = tuple(t.hidden for t in signature.outputs if t.run == number and t.hidden)
                 if (run.model, hidden) not in self._models:
                     self._models[run.model, hidden] = open_model(
-                        self._sources[run.model], signature.of_run(number), self._input_shape, hidden
+                        self._sources[run.model], signature.of_run(number), self.input_shape, hidden
                     )
                 models.append(self._models[run.model, hidden])
             self._systems[key] = System(signature, models, shared)
@@ -127,6 +135,11 @@ class System:
         return self._unchecked_net
 
     @cached_property
+    def evaluator(self) -> Evaluator:
+        """In float64. It is compared with the original only once `net` has been asked for."""
+        return Evaluator(self._unchecked_net, np.float64)
+
+    @cached_property
     def layers(self) -> Layers:
         with np.errstate(all="ignore"):
             return fold_layers(self.net)
@@ -137,7 +150,7 @@ class System:
         with np.errstate(all="ignore"):
             points = points.astype(self.dtype).astype(np.float64)
             original = np.array([self.run(point) for point in points]).T
-            imported, values = Evaluator(network, np.float64).forward(points.T)
+            imported, values = self.evaluator.forward(points.T)
             if imported.shape != original.shape:
                 raise PropcError(f"the import of {origin} has other outputs than the original")
             gaps = np.abs(imported - original)

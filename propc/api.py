@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from propc.compiler.torch_head import MarginHead
     from propc.report import Report
     from propc.runtime.search.decide import Options
+    from propc.runtime.workers import Pool
 
 
 class Specification(Compilable):
@@ -166,11 +168,13 @@ def certify(
     device: str = "cpu",
     solver: str | None = None,
     solver_files: StrPath | None = None,
+    jobs: int = 1,
+    cluster: str | None = None,
 ) -> Report:
     """Prove each requirement or find a counterexample. `model` is ONNX or a torch module, or those by name."""
     from propc.runtime.search.decide import Options
 
-    options = Options(attack, False, str(device), solver, solver_files)
+    options = Options(attack, False, str(device), solver, solver_files, jobs, cluster)
     if not isinstance(spec, Compilable):
         return run_search(partial(load, spec), model, Deadline(timeout), options, progress, input_shape)
     deadline, compiled = Deadline(timeout), spec.compiled_for(model, input_shape)
@@ -212,14 +216,21 @@ def run_search(
 
     def job() -> None:
         opened.append(open_spec())
-        decide_and_hand_over(
-            opened[0].compiled, Models(opened[0].compiled, model, input_shape), entries, deadline, options
-        )
+        models = Models(opened[0].compiled, model, input_shape)
+        decide_and_hand_over(opened[0].compiled, models, entries, deadline, options, pool)
 
-    with search_bar(entries, show_progress) as tick:
+    with _pool(options) as pool, search_bar(entries, show_progress) as tick:
         deadline.run(job, tick)
     inputs = [*opened[0].files, *_files(model)] if opened else []
     return Report.of(entries, deadline.elapsed, opened[0].source if opened else None, inputs)
+
+
+def _pool(options: Options) -> AbstractContextManager[Pool | None]:
+    if options.jobs == 1 and options.cluster is None:
+        return nullcontext()
+    from propc.runtime.workers import open_pool
+
+    return open_pool(options.jobs, options.cluster)
 
 
 def _files(model: ModelSources | None) -> list[StrPath]:

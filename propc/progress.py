@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from propc.runtime.search.outcomes import Progress
+if TYPE_CHECKING:
+    from propc.runtime.search.outcomes import Progress
 
 _DELAY_SECONDS, _LOG_INTERVAL_SECONDS = 1.0, 5.0
 

@@ -10,6 +10,7 @@ from propc.speclang.errors import PropcError
 DEFAULT_TIMEOUT = 300.0
 _GRACE_SECONDS = 0.3
 _TICK_SECONDS = 0.2
+_JOB_THREAD = "propc-job"
 
 
 class Deadline:
@@ -44,7 +45,7 @@ class Deadline:
             except BaseException as error:
                 failures.append(error)
 
-        thread = threading.Thread(target=guarded, name="propc-job", daemon=True)
+        thread = threading.Thread(target=guarded, name=_JOB_THREAD, daemon=True)
         thread.start()
         try:
             while thread.is_alive() and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:
@@ -54,3 +55,8 @@ class Deadline:
             self._end = min(self._end, monotonic())
         if failures:
             raise failures[0]
+
+
+def has_overrun() -> bool:
+    """Whether a job that `Deadline.run` has left behind is still running."""
+    return any(thread.name == _JOB_THREAD for thread in threading.enumerate())

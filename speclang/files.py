@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from propc.speclang.errors import PropcError, Source
@@ -12,6 +13,20 @@ from propc.speclang.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 StrPath = str | os.PathLike[str]
 _CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class CarriedFile:
+    """A file's name and unpacked content, which stands in for its path where there is no shared disk."""
+
+    name: str
+    content: bytes = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def format_suffix(path: StrPath) -> str:
@@ -23,7 +38,14 @@ def _is_gzipped(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".gz"
 
 
+def packed_for(path: StrPath, content: bytes) -> bytes:
+    """As it is written to `path`. Packed parts may follow one another in a file."""
+    return gzip.compress(content, 6, mtime=0) if _is_gzipped(path) else content
+
+
 def read_bytes(path: StrPath, limit: int = MAX_MODEL_BYTES, *, unpack: bool = True) -> bytes:
+    if isinstance(path, CarriedFile):
+        return path.content
     chunks = []
     try:
         with gzip.open(path) if unpack and _is_gzipped(path) else Path(path).open("rb") as file:
@@ -69,7 +91,7 @@ def write_atomically(files: Mapping[Path, bytes], sources: Iterable[StrPath] = (
         for path, content in files.items():
             target = _target(path, protected)
             partials[path] = target.parent / f".propc-{os.urandom(8).hex()}.partial"
-            partials[path].write_bytes(gzip.compress(content, 6, mtime=0) if _is_gzipped(path) else content)
+            partials[path].write_bytes(packed_for(path, content))
         for path, partial in partials.items():
             partial.replace(path.resolve())
     except (OSError, ValueError) as error:

@@ -33,6 +33,8 @@ ARITHMETIC = click.option(
     "--arithmetic", type=click.Choice(["real", "float32", "float64"]), help="What a proof must cover."
 )
 ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
+JOBS = click.option("--jobs", type=click.IntRange(1), default=1, help="How many local processes share the work.")
+CLUSTER = click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler whose workers share the work.")
 
 
 def named_values(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -99,11 +101,13 @@ def takes_search_options(command: Command) -> Command:
     @click.option("--device", default="cpu", help="A torch device, such as `cuda`, for branch and bound.")
     @click.option("--solver", metavar="TEXT", help="Hand what stays open to this solver.")
     @click.option("--solver-files", type=FILE, help="A folder that keeps what the solver read and wrote.")
+    @JOBS
+    @CLUSTER
     @wraps(command)
     def with_options(*arguments: Any, **others: Any) -> None:
         from propc.runtime.search.decide import Options
 
-        names = ("attack", "device", "solver", "solver_files")
+        names = ("attack", "device", "solver", "solver_files", "jobs", "cluster")
         options = Options(**{name: others.pop(name) for name in names})
         command(*arguments, options=options, **others)
 

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from propc.cli.options import (
     ATTACK,
+    CLUSTER,
     FILE,
+    JOBS,
     Opener,
     deadline,
     model_option,
     takes_search_options,
     takes_spec,
 )
-from propc.runtime.clock import Deadline
 from propc.speclang.errors import PropcError
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ def verify(
 ) -> None:
     """Answer the VNN-LIB query SPEC with sat, unsat, unknown or timed-out."""
     from propc.api import run_search
-    from propc.notes import solver_notes
-    from propc.queries import serialise_assignment, solver_output
+    from propc.queries import serialise_assignment, solver_notes, solver_output
 
     report = run_search(open_spec, models, deadline(timeout), replace(options, is_query=True), True)
     if folder:
@@ -64,13 +63,16 @@ def verify(
 @click.option("-o", "--output", type=FILE, required=True, help="The CSV file of results.")
 @click.option("--timeout", type=float, help="Seconds for each instance, in place of the list's own.")
 @ATTACK
-def suite(instances: Path, output: Path, timeout: float | None, attack: bool) -> None:
-    """Answer every query in INSTANCES, a CSV file of onnx,vnnlib,timeout."""
-    from propc.queries import run_suite
+@JOBS
+@CLUSTER
+@click.option("--memory", type=float, metavar="GIB", help="The most that an instance may take. By default, its share.")
+@click.option("--restart", is_flag=True, help="Decide every instance again, even after an interrupted run.")
+def suite(instances: Path, output: Path, **settings: Any) -> None:
+    """Answer every query in INSTANCES, a CSV file of onnx,vnnlib,timeout. An interrupted run resumes."""
+    from propc.suites.running import Settings, run_suite
 
-    clock = Deadline(timeout)
-    gc.enable()
-    verdicts = run_suite(instances, output, timeout, attack)
+    clock = deadline(None)
+    verdicts = run_suite(instances, output, Settings(**settings))
     counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(verdicts).most_common())
     click.echo(f"{len(verdicts)} instance(s) in {clock.elapsed:.1f} s: {counts}")
 
@@ -82,8 +84,7 @@ def suite(instances: Path, output: Path, timeout: float | None, attack: bool) ->
 @click.argument("timeout", type=float)
 def vnncomp(onnx: str, vnnlib: str, result: Path, timeout: float) -> None:
     """Answer one instance in VNN-COMP's result file. ONNX is a file, or a list of names and files."""
-    from propc.notes import solver_notes
-    from propc.queries import run_instance
+    from propc.queries import run_instance, solver_notes
 
     for note in solver_notes(run_instance(onnx, vnnlib, result, deadline(timeout))):
         click.echo(note, err=True)

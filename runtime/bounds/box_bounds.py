@@ -11,14 +11,11 @@ import numpy as np
 from propc.compiler.layers import Layer, Layers
 from propc.runtime.bounds.kernel.boxes import bound_boxes
 from propc.runtime.bounds.kernel.data import UNSTABLE, Batch, pack, scratch
+from propc.runtime.cores import usable_cores
 from propc.speclang.numbers import Array, Bools, Floats
 
 _MOST_THREADS = 8
 _WORTH_A_THREAD = 150e-6  # Seconds of work.
-
-
-def _cores() -> int:
-    return min(_MOST_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 @cache
@@ -34,7 +31,7 @@ class BoxBounds:
         self._network = pack(layers, clauses)
         self._scratch = [scratch(self._network)]
         self.rounding = self._network.rounding
-        self.cores = _cores()
+        self.cores = min(_MOST_THREADS, usable_cores())
         self.seconds_per_box = 0.0  # On one core, in the last batch.
 
     def nothing_known(self, count: int) -> tuple[Array, Floats]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
@@ -38,6 +38,15 @@ class _Domain:
     cuts: tuple[tuple[int, int, float], ...]  # An end, its variable and its value, for splits since `ends` were found.
     floors: Floats  # By clause: a lower bound on its margin if it is shown, else minus infinity.
     duties: Bools  # The goals that it answers for.
+
+
+class Books(NamedTuple):
+    """All that an audit has found, for another audit of the same roots."""
+
+    open: dict[int, _Domain]
+    total: int  # Of the domains, open or not.
+    closed: Floats
+    log: Sequence[Step]
 
 
 class Audit:
@@ -120,6 +129,29 @@ class Audit:
         if found:
             self.log.append(step)
         return np.arange(count, self._count)
+
+    def lend(self, domains: Ints) -> Books:
+        """Books in which only `domains` are open, numbered from 0. Here they stay open until `take_back`."""
+        copies = [replace(domain) for domain in self._find(domains)]
+        return Books(dict(enumerate(copies)), len(copies), np.full_like(self._closed, np.inf), [])
+
+    def borrow(self, books: Books) -> None:
+        """From here on, `result` is about the lent domains alone."""
+        self._open, self._count, self._closed, self.log = dict(books.open), books.total, books.closed.copy(), []
+
+    def books(self) -> Books:
+        return Books(self._open, self._count, self._closed, self.log)
+
+    def take_back(self, domains: Ints, books: Books) -> Ints:
+        """Go on as if the borrower of `domains` had worked here. Returns the numbers that its domains now have."""
+        self._find(domains)
+        numbers = np.append(domains, np.arange(self._count, self._count + books.total - len(domains)))
+        for number in domains.tolist():
+            del self._open[number]
+        self._open |= {int(numbers[number]): domain for number, domain in books.open.items()}
+        self._count, self._closed = self._count + books.total - len(domains), np.minimum(self._closed, books.closed)
+        self.log += [step._replace(domains=numbers[step.domains]) for step in books.log]
+        return numbers
 
     def _find(self, domains: Ints) -> list[_Domain]:
         try:

@@ -13,22 +13,28 @@ from propc.runtime.search.outcomes import Progress, Verdict
 
 if TYPE_CHECKING:
     from propc.runtime.outside.ask import SolverResult
+    from propc.runtime.workers import Pool
 
 _OWN_SHARE, _MOST_OWN_SECONDS = 0.25, 60.0
 
 
 def decide_and_hand_over(
-    spec: CompiledSpec, models: Models, progress: list[Progress], deadline: Deadline, options: Options
+    spec: CompiledSpec,
+    models: Models,
+    progress: list[Progress],
+    deadline: Deadline,
+    options: Options,
+    pool: Pool | None = None,
 ) -> None:
     """As `decide`, which goes first. With a solver, the members that stay open then share the rest of the time."""
     if options.solver is None:
-        decide(spec, models, progress, deadline, options)
+        decide(spec, models, progress, deadline, options, pool)
         return
     from propc.runtime.outside.ask import ask_solver
     from propc.runtime.outside.solvers import parse_solver
 
     solver = parse_solver(options.solver)
-    decide(spec, models, progress, Deadline(min(_OWN_SHARE * deadline.left, _MOST_OWN_SECONDS)), options)
+    decide(spec, models, progress, Deadline(min(_OWN_SHARE * deadline.left, _MOST_OWN_SECONDS)), options, pool)
     waiting = [entry for entry in progress if any(v.outcome in ("unknown", "timeout") for v in entry.verdicts)]
     for done, entry in enumerate(waiting):
         if deadline.passed or (options.is_query and any(v.witness for e in progress for v in e.verdicts)):

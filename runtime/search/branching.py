@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.compiler.evaluation import Evaluator
-from propc.runtime.checker.audit import MOST_ENTRIES, Audit
+from propc.runtime.checker.audit import MOST_ENTRIES, Audit, Books
 from propc.runtime.checker.steps import Close, Delegate, Split, Tighten
 from propc.runtime.checker.walk import Effort
 from propc.runtime.search.attempts import Attempts, Failure, Node, domains_of
 from propc.runtime.search.devices import free_bytes
 from propc.runtime.search.tree import Guide
 from propc.speclang.numbers import Bools, Floats, Ints
+from propc.speclang.spec import Arithmetic
 
 _BATCH_SECONDS, _LARGEST_BATCH = 0.25, 512
 _MOST_BYTES = 2 << 30  # For the open domains and the steps of the proof.
@@ -32,13 +33,34 @@ class Probes(NamedTuple):
     roots: Ints
 
 
+class Loan(NamedTuple):
+    """Open domains, for another branching on the same roots to work on."""
+
+    nodes: list[Node]
+    books: Books
+    wanted: Bools
+    passes: int
+    arithmetic: Arithmetic
+
+
+class Repayment(NamedTuple):
+    """The nodes that stay open, and what the borrower's counts have gained."""
+
+    nodes: list[Node]
+    books: Books
+    open_domains: Ints
+    unprovable: Bools
+    spent: Ints
+    share_closed: float
+
+
 class Branching:
     """Goals are the claim's. Roots are bounded first, and split only for the goals that are then released."""
 
     def __init__(self, audit: Audit, evaluator: Evaluator, splits_inputs: bool, device: str, passes: int) -> None:
         """`passes` is the effort on the roots. With none, their parts get none either, until `retry`."""
         self.passes = passes
-        self.audit, self._splits_inputs = audit, splits_inputs
+        self.audit, self._splits_inputs, self.loans = audit, splits_inputs, 0
         self._attempts = Attempts(audit, evaluator, device)
         roots, goals = len(audit.roots), len(audit.claim.logic.goals)
         self.wanted = np.ones((roots, goals), np.bool_)  # What is cleared here is given up.
@@ -51,6 +73,7 @@ class Branching:
         ]
         self._parked: list[Node] = []
         self._stack: list[Node] = []
+        self._unexplored: list[Node] = []  # Those at which the guide had to stop.
         self._guide: Guide | None = None
         self._most_entries = min(MOST_ENTRIES // 4, free_bytes(device) // _BYTES_PER_ENTRY)
         self._seconds_per_domain, self._log_bytes, self._logged = 0.0, 0, 0
@@ -61,7 +84,20 @@ class Branching:
 
     @property
     def is_exhausted(self) -> bool:
-        return not (self._unbounded or self._stack)
+        return not (self._unbounded or self._stack or self.loans)
+
+    @property
+    def is_stuck(self) -> bool:
+        return bool((self.unprovable & self.wanted).any())
+
+    @property
+    def has_guided(self) -> bool:
+        return any(node.guide >= 0 for node in self.nodes)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """Those that wait for a step."""
+        return self._stack
 
     @property
     def is_full(self) -> bool:
@@ -90,6 +126,39 @@ class Branching:
             node.domain, node.guide = domain, guide.root_of(self._box(node)) if guide else -1
             node.guided_leaves = int(guide.leaves[node.guide]) if guide else 0
         self._push(copies)
+
+    def lend(self, count: int) -> Loan:
+        nodes, self._stack[-count:], self.loans = self._stack[-count:], [], self.loans + 1
+        return Loan(nodes, self.audit.lend(domains_of(nodes)), self.wanted.copy(), self.passes, self.audit.arithmetic)
+
+    def borrow(self, loan: Loan) -> None:
+        """In place of the roots."""
+        self.audit.borrow(loan.books)
+        self._unbounded, self._stack = [], [replace(node, domain=k, guide=-1) for k, node in enumerate(loan.nodes)]
+        self.wanted, self.passes, self.open_domains[:] = loan.wanted, loan.passes, 0
+
+    def follow(self, guide: Guide) -> None:
+        """Go on along a guide whose roots are the waiting nodes."""
+        nodes, self._stack, self._guide = self._stack, [], guide
+        for place, node in enumerate(nodes):
+            node.guide, node.guided_leaves = place, int(guide.leaves[place])
+        self._push(nodes)
+
+    def repayment(self) -> Repayment:
+        nodes = [replace(node, guide=-1) for node in (*self._unexplored, *self._stack)]
+        return Repayment(nodes, self.audit.books(), self.open_domains, self.unprovable, self.spent, self.share_closed)
+
+    def take_back(self, loan: Loan, repaid: Repayment) -> None:
+        numbers = self.audit.take_back(domains_of(loan.nodes), repaid.books).tolist()
+        for node in repaid.nodes:
+            node.domain = numbers[node.domain]
+        # The largest go to the bottom, which keeps the order depth first.
+        self._stack += sorted(repaid.nodes, key=lambda node: -node.share)
+        self.open_domains += repaid.open_domains
+        self.unprovable |= repaid.unprovable
+        self.spent += repaid.spent
+        self.share_closed += repaid.share_closed
+        self.loans -= 1
 
     def step(self) -> Probes | None:
         started, is_first = perf_counter(), bool(self._unbounded)
@@ -174,7 +243,9 @@ class Branching:
         ):
             taken = {node.domain for node in early}
             nodes = [node for node in nodes if node.domain not in taken] + self._follow(early)
-        self._stack += nodes
+        for node in nodes:
+            is_unexplored = node.guide >= 0 and self._guide and self._guide.is_unexplored[node.guide]
+            (self._unexplored if is_unexplored else self._stack).append(node)
 
     def _follow(self, nodes: list[Node]) -> list[Node]:
         if not (nodes and (guide := self._guide)):

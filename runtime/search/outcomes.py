@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -10,6 +10,7 @@ from propc.compiler.compiled import CompiledProperty
 from propc.runtime.checker.audit import Audit
 from propc.runtime.checker.certificate import Proof
 from propc.runtime.checker.slopes import SlopeAudit
+from propc.runtime.checker.steps import Step
 from propc.runtime.checker.subject import Subject
 from propc.runtime.search.witness import Witness
 from propc.speclang.numbers import Floats, Ints
@@ -41,15 +42,23 @@ class Verdict:
     outside: SolverResult | None = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class Evidence:
-    """An audit's steps, as they grow. Hashing waits until a certificate is wanted."""
+    """An audit's steps, which may still grow. Hashing waits until a certificate is wanted."""
 
-    def __init__(self, subject: Subject, audit: Audit, roots: Ints) -> None:
-        self.subject, self._log = subject, audit.log
-        self._rest = audit.arithmetic, isinstance(audit, SlopeAudit), roots
+    subject: Subject
+    arithmetic: Arithmetic
+    by_slopes: bool
+    roots: Ints
+    steps: Sequence[Step]
+
+    @staticmethod
+    def of(subject: Subject, audit: Audit, roots: Ints) -> Evidence:
+        return Evidence(subject, audit.arithmetic, isinstance(audit, SlopeAudit), roots, audit.log)
 
     def proof(self) -> Proof:
-        return Proof(self.subject.claim.digest, self.subject.model_digests, *self._rest, list(self._log))
+        digests = self.subject.claim.digest, self.subject.model_digests
+        return Proof(*digests, self.arithmetic, self.by_slopes, self.roots, list(self.steps))
 
 
 @dataclass(slots=True)

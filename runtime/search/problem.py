@@ -11,7 +11,6 @@ from propc.compiler import net
 from propc.compiler.circuit import Circuit
 from propc.compiler.clauses import Clauses, to_clauses
 from propc.compiler.compiled import CompiledProperty, CompiledSpec
-from propc.compiler.evaluation import Evaluator
 from propc.compiler.layers import Layers
 from propc.compiler.system import Models
 from propc.speclang.numbers import Array, Floats, Ints
@@ -59,10 +58,6 @@ class Problem:
         return [(own, flat[places]) for own, places in _by_length(np.array(list(map(len, self.clauses.rows))))]
 
     @cached_property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self.system.net, np.float64)
-
-    @cached_property
     def is_wide(self) -> bool:
         return bool((self.upper - self.lower > 1e-12).sum(axis=1).max() > WIDE)
 
@@ -75,7 +70,7 @@ class Problem:
         """Goals by points, for a point in each row."""
         if "layers" in vars(self):  # They are quicker, but not worth folding for this.
             return self.from_rows(self.layers.forward(points.T)[0])
-        outputs = self.run(points.T) if self.no_rule else self._evaluator.forward(points.T)[0]
+        outputs = self.run(points.T) if self.no_rule else self.system.evaluator.forward(points.T)[0]
         return self.from_rows(self.rows.at(points.T, outputs))
 
     def run(self, points: Array) -> Floats:

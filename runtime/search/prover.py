@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from propc.runtime.clock import Deadline
 from propc.runtime.search.branching import Branching, Probes
 from propc.runtime.search.outcomes import Evidence
 from propc.runtime.search.problem import Problem
@@ -17,23 +19,28 @@ from propc.speclang.spec import Arithmetic
 
 if TYPE_CHECKING:
     from propc.runtime.search.splitting import Splitting
+    from propc.runtime.search.spread.subtrees import Lender
+
+MakeLender = Callable[[Branching, Problem], "Lender"]
 
 # Once a proof seems out of reach, this many more boxes or domains may still bring a witness or settle a tie.
 _BOXES_AFTER_A_TIE, _DOMAINS_AFTER_A_TIE = 20_000, 200
 _HANDOVER_SECONDS = 0.5  # How long goals that the kernel has finished wait for the others.
+_ALONE_SECONDS = 1.0  # Most proofs end before workers could help.
 _ROOT_SECONDS, _ROOT_PASSES = 2.0, 12  # For better bounds on the roots, before neurons are split.
 
 
 class Prover:
     """Goals are requirements here. `problem` is None for a region that is believed to be empty."""
 
-    def __init__(self, task: Task, roots: Ints, arithmetic: Arithmetic, problem: Problem | None) -> None:
+    def __init__(
+        self, task: Task, roots: Ints, arithmetic: Arithmetic, problem: Problem | None, lender: MakeLender | None
+    ) -> None:
         self.arithmetic, self._task, self._problem = arithmetic, task, problem
-        self._splits_inputs = task.has_few_inputs(roots)
-        self._branching = Branching(
-            task.audit(roots, arithmetic), task.evaluator, self._splits_inputs, task.device, task.first_passes(roots)
-        )
-        self.evidence = [Evidence(task.subject, self._branching.audit, roots)]
+        self._splits_inputs, self._branching = task.has_few_inputs(roots), task.branching(roots, arithmetic)
+        self.evidence = [Evidence.of(task.subject, self._branching.audit, roots)]
+        self._lender = lender(self._branching, problem) if lender and problem else None
+        self._alone = Deadline(_ALONE_SECONDS)
         self._kernel: Splitting | None = None
         self._slopes: SlopeSearch | None = None
         self._slope_roots = roots if task.subject.has_differences and problem else None
@@ -52,8 +59,11 @@ class Prover:
         return self._kernel.share_closed if self._kernel and self._held.any() else self._branching.share_closed
 
     @property
-    def is_full(self) -> bool:
-        return self._branching.is_full or bool(self._kernel and self._kernel.is_full)
+    def obstacle(self) -> str:
+        """Why the proof cannot go on, whatever the model."""
+        if self._branching.is_full or (self._kernel and self._kernel.is_full):
+            return "the search reached its memory limit"
+        return self._lender.failure if self._lender else ""
 
     def frontier(self) -> tuple[Floats, Floats, Ints] | None:
         return self._kernel.frontier() if self._kernel else None
@@ -69,7 +79,8 @@ class Prover:
     def hopeless(self) -> Bools:
         if self._slopes and self._slopes.wanted.any():
             return np.zeros_like(self._held)
-        return np.asarray((self._domains_left <= 0) | (self._branching.is_exhausted & ~self._held) | self.is_full)
+        is_over = (self._domains_left <= 0) | (self._branching.is_exhausted & ~self._held)
+        return np.asarray(is_over | bool(self.obstacle))
 
     def step(self, goals: Bools) -> Probes | None:
         """The probes' roots are the problem's boxes."""
@@ -83,17 +94,19 @@ class Prover:
         ):
             self._slope_credit -= perf_counter() - started
             return None
-        probes = None
+        probes, lender = None, self._lender if self._alone.passed else None
         if branching.has_new_roots:
             probes = self._branch()
             self._root_seconds = perf_counter() - started
         elif self._slope_roots is not None:
             self._slopes = SlopeSearch(self._task.audit(self._slope_roots, self.arithmetic, by_slopes=True))
-            self.evidence.append(Evidence(self._task.subject, self._slopes.audit, self._slope_roots))
+            self.evidence.append(Evidence.of(self._task.subject, self._slopes.audit, self._slope_roots))
             self._slope_roots = None
+        elif lender and not (branching.is_exhausted or (branching.is_stuck and branching.nodes)):
+            probes = lender.step()
         elif not branching.is_exhausted:
             probes = self._branch()
-        elif self._held.any() and self._problem and self._splits_inputs and self._task.suits_kernel:
+        elif self._held.any() and self._problem and self._splits_inputs and self._task.suits_kernel and not lender:
             probes = self._explore(self._problem)
         elif self._held.any() and (passes := self._more_passes()):
             branching.retry(passes)
@@ -140,4 +153,4 @@ class Prover:
             self._branching.release(self._task.needed_by(proved), kernel.tree.guide())
             self._branching.release(self._task.needed_by(given_up))
             self._held, self._waited = self._held & ~(proved | given_up), 0.0
-        return Probes(probes.points, probes.roots) if probes else None
+        return probes

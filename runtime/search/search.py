@@ -11,7 +11,7 @@ from propc.runtime.search.attack import Attack
 from propc.runtime.search.branching import Probes
 from propc.runtime.search.outcomes import Progress, Verdict
 from propc.runtime.search.problem import Problem
-from propc.runtime.search.prover import Prover
+from propc.runtime.search.prover import MakeLender, Prover
 from propc.runtime.search.task import Task
 from propc.runtime.search.witness import Witnesses
 from propc.speclang.formula import TRUE
@@ -26,15 +26,16 @@ _NO_ATTACK = "it cannot be proved, and the attack is off"
 _NOT_FINITE = "it holds over the reals, but the model overflows on this region"
 _REAL_ONLY = "it holds over the reals, but the worst-case rounding of {} could break it"
 _QUERY_ROUNDS = "the query's assertions round where they bound its inputs, and no proof covers that"
-_MEMORY = "the search reached its memory limit"
 
 
 class Search:
     """`problem` is None for a region that is believed to be empty."""
 
-    def __init__(self, task: Task, problem: Problem | None, progress: Progress, attack: bool) -> None:
-        self._task, self._problem, self._progress = task, problem, progress
-        self.goals: Bools = np.ones(len(progress.verdicts), np.bool_)  # Those without a verdict.
+    def __init__(
+        self, task: Task, problem: Problem | None, progress: Progress, attack: bool, lender: MakeLender | None = None
+    ) -> None:
+        self._task, self._problem, self._progress, self._lender = task, problem, progress, lender
+        self.goals: Bools = np.array([v.outcome == "timeout" for v in progress.verdicts])  # Those without a verdict.
         self._witnesses = Witnesses(problem) if problem else None
         self._attack = Attack(problem, self._witnesses) if attack and problem and self._witnesses else None
         self._roots, self._attack_credit = task.roots_of(progress.member), 0.0
@@ -43,7 +44,7 @@ class Search:
         self._proving = self.goals.copy()
         self._for_reals = np.zeros_like(self.goals)  # Those that only a proof over the reals can still explain.
         self._reasons: dict[int, str] = {}  # For those that only the attack can still decide.
-        self._rounds_left, self._earlier_boxes = _LAST_ROUNDS, 0
+        self._rounds_left, self._earlier_boxes = _LAST_ROUNDS, progress.boxes
 
     @property
     def has_witness(self) -> bool:
@@ -57,7 +58,7 @@ class Search:
                 self._for_reals & False,
                 self._progress.boxes,
             )
-            self._prover = Prover(self._task, self._roots, "real", self._problem)
+            self._prover = Prover(self._task, self._roots, "real", self._problem, self._lender)
         elif self._attack and (self._attack_credit >= 0 if is_proving else self._rounds_left):
             self._attack.run(self.goals, self._prover.frontier() if self._prover else None)
             if self._worst:
@@ -85,9 +86,9 @@ class Search:
             if np.inf in subject.claim.property.rounding_error:
                 self._give_up(self.goals, _QUERY_ROUNDS)
             elif len(self._roots):
-                self._prover = Prover(self._task, self._roots, subject.arithmetic, self._problem)
+                self._prover = Prover(self._task, self._roots, subject.arithmetic, self._problem, self._lender)
             else:
-                for goal in range(len(self.goals)):
+                for goal in np.flatnonzero(self.goals).tolist():
                     self._settle(goal, Verdict("certified"))
         except NoRule as error:
             self._give_up(self.goals, error.reason)
@@ -105,8 +106,8 @@ class Search:
         if (proved := goals & ((margins := prover.margins(goals)) >= 0)).any():
             self._accept(prover, proved, margins)
         if (hopeless := goals & ~proved & prover.hopeless()).any():
-            self._give_up(hopeless, _MEMORY if prover.is_full else _TIE if self._attack else _NO_ATTACK)
-            self._for_reals |= hopeless & (prover.arithmetic != "real") & (not prover.is_full)
+            self._give_up(hopeless, prover.obstacle or (_TIE if self._attack else _NO_ATTACK))
+            self._for_reals |= hopeless & (prover.arithmetic != "real") & (not prover.obstacle)
 
     def _accept(self, prover: Prover, proved: Bools, margins: Floats) -> None:
         witnesses, asked = self._witnesses, self._task.subject.arithmetic
@@ -116,7 +117,7 @@ class Search:
         elif prover.arithmetic != asked:
             self._give_up(proved, _REAL_ONLY.format(asked))
         else:
-            self._progress.evidence = prover.evidence
+            self._progress.evidence = list(dict.fromkeys([*self._progress.evidence, *prover.evidence]))
             # With a condition, a goal's margin at a point need not be the requirement's.
             is_plain = seen is not None and self._problem and self._problem.case.region.condition is TRUE
             for goal in np.flatnonzero(proved).tolist():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.runtime.bounds.box_bounds import BoxBounds
+from propc.runtime.search.branching import Probes
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.tree import SplitTree
 from propc.speclang.numbers import Array, Bools, Floats, Ints
@@ -32,29 +33,22 @@ class Boxes(NamedTuple):
         return Boxes._make(column[selection] for column in self)
 
 
-class Probes(NamedTuple):
-    """A point in each box that a step left open."""
-
-    points: Floats
-    roots: Ints
-    margins: Floats  # Goals by points.
-
-
 class Splitting:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, part: tuple[Floats, Floats, Bools] | None = None) -> None:
+        """`part` has the ends of some boxes and their goals, in place of the whole region."""
         self._problem, self._clauses = problem, problem.clauses
         self._kernel = BoxBounds(problem.layers, self._clauses.rows)
-        count, goals = len(problem.lower), len(problem.case.goals)
-        states, bounds = self._kernel.nothing_known(count)
-        pending, numbers = np.ones((count, goals), np.bool_), np.arange(count)
-        roots = Boxes(
-            problem.lower, problem.upper, states, bounds, pending, numbers, numbers, np.full(count, 1 / count)
-        )
+        everything = np.ones((len(problem.lower), len(problem.case.goals)), np.bool_)
+        lower, upper, pending = part or (problem.lower, problem.upper, everything)
+        count = len(lower)
+        places = problem.nearest_boxes((lower + upper) / 2) if part else np.arange(count)
+        known = self._kernel.nothing_known(count)
+        roots = Boxes(lower, upper, *known, pending, np.arange(count), places, np.full(count, 1 / count))
         self._stack = [roots]
         self._box_bytes = sum(column.nbytes for column in roots) // count
-        self.tree = SplitTree(problem.lower, problem.upper)
-        self.open_boxes = np.full(goals, count)  # By goal. A goal with none left is proved.
-        self.unprovable = np.zeros(goals, np.bool_)  # A point was seen at which a bound cannot succeed.
+        self.tree = SplitTree(lower, upper)
+        self.open_boxes = pending.sum(axis=0)  # By goal. A goal with none left is proved.
+        self.unprovable = np.zeros(pending.shape[1], np.bool_)  # A point was seen at which a bound cannot succeed.
         self.boxes_bounded = 0
         self.share_closed = 0.0
 
@@ -66,6 +60,11 @@ class Splitting:
     @property
     def is_exhausted(self) -> bool:
         return not self._stack
+
+    @property
+    def unexplored(self) -> Ints:
+        """The tree's nodes that wait to be bounded."""
+        return np.concatenate([np.zeros(0, np.int64), *(boxes.nodes for boxes in self._stack)])
 
     def frontier(self) -> tuple[Floats, Floats, Ints] | None:
         """The boxes that come next, as hints for the attack."""
@@ -93,7 +92,7 @@ class Splitting:
         self.unprovable |= (pending_margins <= _NEAR_ERROR * batch.errors[chosen]).any(axis=1)
         order = chosen[np.argsort(-pending_margins.min(axis=0))]  # The worst ends on top of the stack.
         self._split(boxes._replace(goals=pending).take(order), batch.scores[order])
-        return Probes(batch.corners[chosen], boxes.roots[chosen], margins)
+        return Probes(batch.corners[chosen], boxes.roots[chosen])
 
     def _pop(self) -> Boxes:
         cores, cost = self._kernel.cores, self._kernel.seconds_per_box

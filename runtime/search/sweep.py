@@ -3,7 +3,6 @@
 import numpy as np
 
 from propc.runtime.search.attempts import goal_margins
-from propc.runtime.search.branching import Branching
 from propc.runtime.search.outcomes import Evidence, Progress
 from propc.runtime.search.task import Task
 from propc.speclang.numbers import Bools
@@ -15,14 +14,13 @@ class Sweep:
     def __init__(self, task: Task, entries: list[Progress], attack: bool) -> None:
         self._task, self.entries, self._attack = task, entries, attack
         subject, roots = task.subject, np.concatenate([task.roots_of(entry.member) for entry in entries])
-        audit = task.audit(roots, subject.arithmetic)
-        self._splits, self._evidence = task.has_few_inputs(roots), Evidence(subject, audit, roots)
-        self._branching = Branching(audit, task.evaluator, self._splits, task.device, task.first_passes(roots))
+        self._branching, self._splits = task.branching(roots, subject.arithmetic), task.has_few_inputs(roots)
+        self._evidence = Evidence.of(subject, self._branching.audit, roots)
 
     def run(self) -> list[Progress]:
         """Returns the members that stay open."""
-        branching, task, deadline = self._branching, self._task, self._branching.audit.deadline
-        while not (branching.is_exhausted or (deadline and deadline.passed)):
+        branching, task = self._branching, self._task
+        while not (branching.is_exhausted or task.deadline.passed):
             had_new_roots = branching.has_new_roots
             branching.step()
             branching.wanted[branching.unprovable.any(axis=1) | (branching.spent > _DOMAINS_PER_ROOT)] = False

@@ -6,16 +6,16 @@ import numpy as np
 
 from propc.compiler import net
 from propc.compiler.compiled import Case
-from propc.compiler.evaluation import Evaluator
 from propc.compiler.passes import Simplifier
 from propc.runtime.checker.audit import Audit
 from propc.runtime.checker.convolution import Convolution
 from propc.runtime.checker.network import Linear
 from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
+from propc.runtime.search.branching import Branching
 from propc.runtime.search.outcomes import Verdict
 from propc.speclang.formula import conjuncts
-from propc.speclang.numbers import Array, Bools, Ints
+from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Arithmetic
 
 _MOST_INPUTS_TO_SPLIT = 16
@@ -24,13 +24,18 @@ _MOST_WORK = 1e11  # Variables times weights. Past this, forward bounds are trie
 _MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 1024
 
 
+def are_free(lower: Floats, upper: Floats) -> Bools:
+    """Whether each input can vary by more than the outward rounding of a pinned one."""
+    return np.asarray(upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200)
+
+
 class Task:
     """A requirement counts as proved once every goal of the claim that it stems from is, and every goal that the
     compiler has simplified away. So a fault in the compiler's passes cannot drop a goal.
     """
 
     def __init__(self, subject: Subject, case: Case, deadline: Deadline, device: str) -> None:
-        self.subject, self.device, self._deadline = subject, device, deadline
+        self.subject, self.device, self.deadline = subject, device, deadline
         self.requirement_count, simplify, places = len(case.requirements), Simplifier(), dict[object, list[int]]()
         for place, requirement in enumerate(case.requirements):
             places.setdefault(simplify(requirement.formula), []).append(place)
@@ -58,20 +63,19 @@ class Task:
 
     def audit(self, roots: Ints, arithmetic: Arithmetic, by_slopes: bool = False) -> Audit:
         audit = self.subject.audit(roots, arithmetic, by_slopes)
-        audit.deadline = self._deadline
+        audit.deadline = self.deadline
         return audit
+
+    def branching(self, roots: Ints, arithmetic: Arithmetic) -> Branching:
+        method = self.has_few_inputs(roots), self.device, self.first_passes(roots)
+        return Branching(self.audit(roots, arithmetic), self.subject.system.evaluator, *method)
 
     def certified(self, margin: float, seen: float | None = None) -> Verdict:
         subject = self.subject
         return Verdict("certified", margin, seen, arithmetic=subject.arithmetic, allowances=subject.allowances)
 
-    @cached_property
-    def evaluator(self) -> Evaluator:
-        return Evaluator(self.subject.system.net, np.float64)
-
     def has_few_inputs(self, roots: Ints) -> bool:
-        lower, upper = self.subject.claim.root_ends[roots].swapaxes(0, 1)
-        is_free = upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200
+        is_free = are_free(*self.subject.claim.root_ends[roots].swapaxes(0, 1))
         return bool(is_free.sum(axis=1).max() <= _MOST_INPUTS_TO_SPLIT)
 
     def first_passes(self, roots: Ints) -> int:

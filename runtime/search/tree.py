@@ -1,20 +1,22 @@
 """The record of every split, which then guides the checked proof."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from propc.speclang.numbers import Floats, Ints
+from propc.speclang.numbers import Bools, Floats, Ints
 
 
 class Guide(NamedTuple):
-    """By node: its first child or -1, its split, and the number of leaves below it."""
+    """By node: its first child or -1, its split, the number of leaves below it, and whether it was never bounded."""
 
     roots: Floats
     children: Ints
     axes: Ints
     cuts: Floats
     leaves: Ints
+    is_unexplored: Bools
 
     def root_of(self, box: Floats) -> int:
         return int(np.abs(self.roots - box).sum(axis=(1, 2)).argmin())
@@ -36,11 +38,12 @@ class SplitTree:
         self.size += 2 * len(nodes)
         return np.arange(self.size - 2 * len(nodes), self.size)
 
-    def guide(self) -> Guide:
+    def guide(self, unexplored: Ints | Sequence[int] = ()) -> Guide:
         children, axes = np.full((2, self.size), -1)
         cuts, leaves, end = np.zeros(self.size), np.ones(self.size, np.int64), self.size
         for nodes, own_axes, own_cuts in reversed(self._batches):
             axes[nodes], cuts[nodes] = own_axes, own_cuts
             children[nodes] = firsts = np.arange(end - 2 * len(nodes), end, 2)
             leaves[nodes], end = leaves[firsts] + leaves[firsts + 1], firsts[0]
-        return Guide(np.stack([self._lower, self._upper], axis=1), children, axes, cuts, leaves)
+        is_unexplored = np.isin(np.arange(self.size), unexplored)
+        return Guide(np.stack([self._lower, self._upper], axis=1), children, axes, cuts, leaves, is_unexplored)

@@ -1,0 +1,99 @@
+"""A pool whose workers all hold one spec and its models."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from propc.compiler.compiled import CompiledSpec
+from propc.compiler.system import Models, ModelSources
+from propc.runtime.checker.subject import Subject
+from propc.runtime.clock import Deadline
+from propc.runtime.search.options import Options
+from propc.runtime.search.outcomes import Progress
+from propc.runtime.search.subjects import Subjects
+from propc.runtime.workers import Context, Failure, Job, Pool
+from propc.speclang.errors import PropcError
+from propc.speclang.formula import FALSE, TRUE, Formula, nodes
+
+if TYPE_CHECKING:
+    from propc.runtime.search.spread.subtrees import Lender
+
+Identity = tuple[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Crew:
+    pool: Pool
+    subjects: Subjects
+    deadline: Deadline
+    options: Options
+
+    def submit(self, call: Callable[[Subjects], Any], receive: Callable[[Any], None]) -> None:
+        """Bad input that a worker meets is raised here. `receive` gets any other `Failure`."""
+
+        def checked(result: Any) -> None:
+            if isinstance(result, Failure) and result.kind == "refused":
+                raise PropcError(result.message)
+            receive(result)
+
+        self.pool.submit(Job(call, context=self._context), checked)
+
+    def lender(self, entry: Progress) -> Callable[..., Lender]:
+        from propc.runtime.search.spread.subtrees import Lender
+
+        return partial(Lender, self, self.subjects.key_of(entry), entry.member)
+
+    @cached_property
+    def _context(self) -> Context:
+        spec, models = self.subjects.spec, self.subjects.models
+        # With each node before those that hold it, pickling a deep formula does not recurse.
+        opener = partial(_opened, list(nodes(_formulas(spec))), spec, models.carried(), models.input_shape)
+        try:
+            _Pickler(stream := io.BytesIO()).dump(opener)
+        except (AttributeError, pickle.PicklingError, RuntimeError, TypeError) as error:
+            raise PropcError(f"cannot send the model to workers: {error}", hint="export it to ONNX") from error
+        return Context(stream.getvalue())
+
+
+def identity(subject: Subject) -> Identity:
+    return subject.claim.digest, subject.model_digests
+
+
+def require_same(subject: Subject, other: Identity) -> None:
+    """A proof counts only for the very claim and models that it was made for."""
+    if identity(subject) != other:
+        raise PropcError(
+            "a worker has another spec or model than this process", hint="install the same libraries there"
+        )
+
+
+def _formulas(spec: CompiledSpec) -> list[Formula]:
+    cases = [case for prop in spec.properties for case in prop.cases]
+    variants = [variant for prop in spec.properties if prop.source for variant in prop.source.variants]
+    return [
+        *(case.region.condition for case in cases),
+        *(requirement.formula for case in cases for requirement in case.requirements),
+        *(formula for variant in variants for formula in (variant.assumption, variant.requirement)),
+    ]
+
+
+def _opened(_: list[Formula], spec: CompiledSpec, sources: ModelSources, input_shape: Any) -> Subjects:
+    return Subjects(spec, Models(spec, sources, input_shape))
+
+
+def _truth(holds: bool) -> Formula:
+    return TRUE if holds else FALSE
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The two truths are known by their identity."""
+
+    def reducer_override(self, value: object) -> Any:
+        return (_truth, (value is TRUE,)) if value is TRUE or value is FALSE else super().reducer_override(value)
