@@ -1,4 +1,7 @@
+from contextlib import closing
+
 import pytest
+from clusters import Cluster
 from hypothesis import HealthCheck, settings
 
 import propc
@@ -28,3 +31,10 @@ def load(tmp_path):
         return propc.load(path, **options)
 
     return load_text
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with closing(Cluster(tmp_path_factory.mktemp("cluster"), workers=2)) as running:
+        running.wait_for_workers()
+        yield running

@@ -1,7 +1,7 @@
 """Models, oracles and paths that several test files use."""
 
 from fractions import Fraction
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from onnx import helper, numpy_helper
+from scipy.optimize import linprog
 
 from propc.cli import commands
 from propc.compiler.circuit import Circuit
@@ -138,3 +139,19 @@ def meaning(spec):
         return boxes, shared, frozenset(values[root] for root in circuit.gates.roots) if boxes else None
 
     return list(map(canonical, spec.compiled.members()))
+
+
+def true_minimum(layers):
+    """On [-1, 1], by one linear program for each pattern of active neurons."""
+    lowest, inputs = np.inf, layers[0][0].shape[1]
+    for pattern in product([0, 1], repeat=sum(len(bias) for _, bias in layers[:-1])):
+        form, limits, start = np.eye(inputs, inputs + 1), [], 0
+        for weight, bias in layers:
+            form = weight.astype(float) @ form + np.outer(bias, np.eye(inputs + 1)[-1])
+            if active := pattern[start : (start := start + len(bias))]:
+                limits.append(form * (1 - 2 * np.array(active))[:, None])
+                form = form * np.array(active)[:, None]
+        limits = np.concatenate(limits)
+        result = linprog(form[0, :-1], limits[:, :-1], -limits[:, -1], bounds=(-1, 1))
+        lowest = min(lowest, result.fun + form[0, -1]) if result.status == 0 else lowest
+    return float(lowest)

@@ -4,10 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import graph, mlp, random_layers, run
+from helpers import graph, mlp, random_layers, run, true_minimum
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.optimize import linprog
 
 import propc
 from propc.runtime.checker import network
@@ -16,22 +15,6 @@ from propc.runtime.search import attempts, search
 
 WIDE = 20  # More inputs than the search would split.
 seeds = st.integers(0, 10**6)
-
-
-def true_minimum(layers):
-    """On [-1, 1], by one linear program for each pattern of active neurons."""
-    lowest, inputs = np.inf, layers[0][0].shape[1]
-    for pattern in itertools.product([0, 1], repeat=sum(len(bias) for _, bias in layers[:-1])):
-        form, limits, start = np.eye(inputs, inputs + 1), [], 0
-        for weight, bias in layers:
-            form = weight.astype(float) @ form + np.outer(bias, np.eye(inputs + 1)[-1])
-            if active := pattern[start : (start := start + len(bias))]:
-                limits.append(form * (1 - 2 * np.array(active))[:, None])
-                form = form * np.array(active)[:, None]
-        limits = np.concatenate(limits)
-        result = linprog(form[0, :-1], limits[:, :-1], -limits[:, -1], bounds=(-1, 1))
-        lowest = min(lowest, result.fun + form[0, -1]) if result.status == 0 else lowest
-    return float(lowest)
 
 
 def above(load, limit, inputs=WIDE):

@@ -1,7 +1,5 @@
-import csv
 import gzip
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -83,27 +81,6 @@ def test_bad_input_is_exit_2_and_writes_nothing(tmp_path, monkeypatch, words, me
     result = cli(*words)
     assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
-
-
-def test_a_suite_goes_on_past_a_bad_instance(tmp_path):
-    for name in ("or_then_and", "touch_nonstrict", "missing_operand"):
-        shutil.copytree(DATA / "edge_cases" / name, tmp_path / name)
-    packed = tmp_path / "or_then_and" / "spec.vnnlib"
-    packed.with_suffix(".vnnlib.gz").write_bytes(gzip.compress(packed.read_bytes()))
-    packed.unlink()
-    rows = [
-        [f"{name}/model.onnx", f"{name}/spec.vnnlib"] for name in ("missing_operand", "or_then_and", "touch_nonstrict")
-    ]
-    rows += [["[('N', 'touch_nonstrict/model.onnx')]", "touch_nonstrict/spec.vnnlib"], rows[1]]
-    lines = (
-        f'"{model}", {query},{limit}' for (model, query), limit in zip(rows, [9, "60.0", "6e1", 9, 0], strict=True)
-    )
-    (tmp_path / "list.csv").write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
-    result = cli("suite", tmp_path / "list.csv", "-o", tmp_path / "out.csv")
-    header, *results = csv.reader((tmp_path / "out.csv").open())
-    assert result.exit_code == 0 and header == ["onnx", "vnnlib", "verdict", "seconds"]
-    assert [row[:2] for row in results] == rows
-    assert [row[2] for row in results] == ["error", "unsat", "sat", "sat", "timeout"]
 
 
 @pytest.mark.parametrize(

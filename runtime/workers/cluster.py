@@ -52,9 +52,11 @@ class ClusterPool(Pool):
         try:
             where = {"scheduler_file" if os.path.isfile(address) else "address": address}  # noqa: PTH113
             self._client: Any = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:  # Dask's errors share no base class.
             hint = "give a Dask scheduler's address, such as tcp://127.0.0.1:8786, or its scheduler file"
-            raise PropcError(f"cannot reach the cluster at {address}: {error}", hint=hint) from error
+            raise PropcError(
+                f"cannot reach the cluster at {address}: {str(error) or 'no such address'}", hint=hint
+            ) from error
         self._count_workers()
         if not self.size:
             print(f"waiting for workers to join {address}", file=sys.stderr)
@@ -75,7 +77,7 @@ class ClusterPool(Pool):
     def _count_workers(self) -> None:
         try:
             threads: dict[str, int] = self._client.nthreads()
-        except Exception as error:  # Dask's errors share no base class.
+        except Exception as error:
             raise self._lost(error) from error
         known, self.size = self._lanes, sum(threads.values())
         self._lanes = {worker: known.get(worker, object()) for worker in threads}
