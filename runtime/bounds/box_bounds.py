@@ -4,18 +4,29 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from propc.compiler.layers import Layer, Layers
-from propc.runtime.bounds.kernel.boxes import bound_boxes
 from propc.runtime.bounds.kernel.data import UNSTABLE, Batch, pack, scratch
 from propc.runtime.cores import usable_cores
+from propc.runtime.native.loop import Loop
 from propc.speclang.numbers import Array, Bools, Floats
 
 _MOST_THREADS = 8
 _WORTH_A_THREAD = 150e-6  # Seconds of work.
+
+
+def _source() -> Any:
+    from propc.runtime.bounds.kernel.boxes import bound_boxes
+
+    return bound_boxes
+
+
+bound_boxes = Loop(_source, Path(__file__).with_name("kernel").glob("*.py"))
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,7 +22,7 @@ from propc.speclang.spec import Arithmetic
 if TYPE_CHECKING:
     from propc.compiler.system import Models, System
 
-_WORTH_NUMBA = 800  # Domains.
+_WORTH_LOOPS = 64  # Domains.
 _WEAKEST_FIRST: list[Arithmetic] = ["real", "float64", "float32"]  # Each allows for all errors of those before.
 
 
@@ -101,7 +100,7 @@ class Subject:
                     with np.errstate(all="ignore"):
                         audit = self.audit(proof.roots, proof.arithmetic, proof.by_slopes)
                         tightened = sum(step.domains.size for step in proof.steps if isinstance(step, Tighten))
-                        audit.walk.is_compiled = tightened > _WORTH_NUMBA or "numba" in sys.modules
+                        audit.walk.is_compiled = tightened > _WORTH_LOOPS
                         for step in proof.steps:
                             audit.apply(step)
                         np.maximum.at(floors, proof.roots, audit.result())

@@ -46,7 +46,7 @@ class Effort(NamedTuple):
 class Walk:
     def __init__(self, network: Network, arithmetic: Arithmetic, exactly: bool = False) -> None:
         self.network, (unit, floor, limit) = network, _FORMATS[arithmetic]
-        self.is_compiled = False  # Whether there are enough domains to repay loading numba.
+        self.is_compiled = False  # Whether there are enough domains to repay loading the loops.
         self._is_narrow = all(step.size <= _SMALL_STEP for step in network.steps[:-2])
         terms = sum(s.size * (1 + len(s.sources)) + getattr(s, "roundings", 0) for s in network.steps)
         self.rounding = Rounding(unit, (terms + 64) * 2.0**-50, floor, limit)

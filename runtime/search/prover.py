@@ -136,7 +136,7 @@ class Prover:
     def _explore(self, problem: Problem) -> Probes | None:
         """The kernel runs ahead. What it proves or gives up goes to the branching, which alone counts."""
         if self._kernel is None:
-            # Imported late: many questions are settled before numba is needed.
+            # Imported late: many questions are settled before LLVM is needed.
             from propc.runtime.bounds.box_bounds import load_kernel
             from propc.runtime.search.splitting import Splitting
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +11,7 @@ from queue import Empty, SimpleQueue
 
 import psutil
 
+from propc.runtime.children import start_module
 from propc.runtime.clock import Deadline
 from propc.runtime.workers.messages import Failure, Order, Reply
 
@@ -29,9 +28,7 @@ class WorkerProcess:
         self._start()
 
     def _start(self) -> None:
-        environment = os.environ | self._settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-P", "-m", "propc.runtime.workers.serve"]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self._child = start_module("propc.runtime.workers.serve", self._settings)
         self._is_ready = False
         self._context_key: str | None = None
 

@@ -5,7 +5,7 @@ import numpy as np
 from propc.runtime.bounds.kernel.clauses import bound_clause
 from propc.runtime.bounds.kernel.data import TINY, Batch, Generators, Mixes, Network, Values
 from propc.runtime.bounds.kernel.forms import ERROR, multiply, propagate
-from propc.runtime.bounds.kernel.jit import compiled
+from propc.runtime.native.building import compiled
 from propc.speclang.numbers import Floats
 
 _THROUGH_GAPS = 0.7  # How much of a ReLU's range is blamed on earlier gaps, relative to the inputs.
@@ -33,7 +33,8 @@ def _blame_inputs(gens: Generators, levels: int, blame: Floats) -> None:
                 blame[g] += share * abs(inner[gap, g]) * (1.0 if g < first_gap else _THROUGH_GAPS)
 
 
-def _bound_boxes(
+@compiled
+def bound_boxes(
     net: Network, values: Values, gens: Generators, mixes: Mixes, batch: Batch, start: int, stride: int
 ) -> None:
     """Work on every `stride`th box from `start`."""
@@ -70,6 +71,3 @@ def _bound_boxes(
             _blame_inputs(gens, levels, blame)
             for axis in range(len(lower)):
                 batch.scores[box, axis] = blame[axis + 1]
-
-
-bound_boxes = compiled(_bound_boxes, entry=True)

@@ -4,9 +4,10 @@ import numpy as np
 
 from propc.runtime.bounds.kernel.data import HUGE, TINY, Generators, Mixes, Values
 from propc.runtime.bounds.kernel.forms import ERROR
-from propc.runtime.bounds.kernel.jit import compiled
-from propc.runtime.bounds.kernel.lanes import WIDTH, Lanes, larger, load, repeat, store, total
 from propc.runtime.bounds.kernel.substitution import back_substitute, improve_slopes, reset_slopes
+from propc.runtime.native import WIDTH
+from propc.runtime.native.building import compiled
+from propc.runtime.native.lanes import Lanes, larger, load, repeat, store, total
 from propc.speclang.numbers import Floats, Ints
 
 # Each lane climbs with its own settings, and the best one counts.

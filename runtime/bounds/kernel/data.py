@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.compiler.layers import Layers
-from propc.runtime.bounds.kernel.lanes import WIDTH
+from propc.runtime.native import WIDTH
 from propc.speclang.errors import PropcError
 from propc.speclang.limits import MAX_MATRIX_ENTRIES
 from propc.speclang.numbers import Array, Bools, Floats, Ints

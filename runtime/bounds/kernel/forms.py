@@ -4,9 +4,10 @@ import numpy as np
 
 from propc.runtime.bounds.kernel import data
 from propc.runtime.bounds.kernel.data import ACTIVE, DEAD, HUGE, TILE, TINY, UNSTABLE, Generators, Network, Values
-from propc.runtime.bounds.kernel.jit import compiled
-from propc.runtime.bounds.kernel.lanes import WIDTH, larger, load, repeat, store, total
 from propc.runtime.bounds.kernel.substitution import back_substitute, improve_slopes, reset_slopes
+from propc.runtime.native import WIDTH
+from propc.runtime.native.building import compiled
+from propc.runtime.native.lanes import larger, load, repeat, store, total
 from propc.speclang.numbers import Array, Floats
 
 ERROR, LOWER, UPPER = range(3)  # The rows of `Values.limits`.

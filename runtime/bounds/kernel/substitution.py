@@ -1,8 +1,8 @@
 """Back-substitution through the gaps, for eight objectives at once, and the step that improves it."""
 
 from propc.runtime.bounds.kernel.data import DEFAULT, ERROR, LEAST, MOST, RATE, TILE, Generators
-from propc.runtime.bounds.kernel.jit import compiled
-from propc.runtime.bounds.kernel.lanes import Lanes, if_positive, larger, load, repeat, smaller, store
+from propc.runtime.native.building import compiled
+from propc.runtime.native.lanes import Lanes, choose, larger, load, repeat, smaller, store
 
 
 @compiled
@@ -52,7 +52,7 @@ def improve_slopes(gens: Generators, levels: int, rates: Lanes) -> None:
     zero = rates * 0.0
     store(point, 0, 0, 1.0)
     for g in range(1, gens.level_ends[0]):
-        store(point, g, 0, 1.0 - if_positive(load(gens.coefficients, g, 0), 2.0))
+        store(point, g, 0, 1.0 - choose(load(gens.coefficients, g, 0), 2.0, 0.0))
     for level in range(1, levels + 1):
         start, end = gens.level_ends[level - 1], gens.level_ends[level]
         for g in range(start, end, TILE):
@@ -71,6 +71,6 @@ def improve_slopes(gens: Generators, levels: int, rates: Lanes) -> None:
         for g in range(start, end):
             inside, slope = load(point, g, 0), load(gens.slopes, g, 0)
             coefficient = load(gens.coefficients, g, 0)
-            store(point, g, 0, 1.0 + if_positive(coefficient, slope * inside - 1.0))
-            slope = slope + if_positive(coefficient, rates * inside * repeat(relus, g, RATE))
+            store(point, g, 0, 1.0 + choose(coefficient, slope * inside - 1.0, 0.0))
+            slope = slope + choose(coefficient, rates * inside * repeat(relus, g, RATE), 0.0)
             store(gens.slopes, g, 0, smaller(repeat(relus, g, MOST), larger(repeat(relus, g, LEAST), slope)))

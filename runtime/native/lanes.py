@@ -1,6 +1,6 @@
 """Eight float64 values as one SIMD value in numba.
 
-The kernel's vectors are too short for LLVM's loop vectoriser, which also will not keep a tile of a
+These loops' vectors are too short for LLVM's loop vectoriser, which also will not keep a tile of a
 matrix product in registers. LLVM maps these values to whatever vector unit the machine has.
 Nothing here checks an index.
 """
@@ -14,7 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-WIDTH = 8
+from propc.runtime.native import WIDTH
+
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _FUSABLE = ("contract",)
 
@@ -82,6 +83,14 @@ def _total(typing: Any, value: Any) -> Any:
     return types.float64(_LANES), generate
 
 
+def _choose(typing: Any, test: Any, first: Any, second: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        is_positive = builder.fcmp_ordered(">", arguments[0], _VECTOR(None))
+        return builder.select(is_positive, _splat(builder, arguments[1]), _splat(builder, arguments[2]))
+
+    return _LANES(_LANES, _operand(first), _operand(second)), generate
+
+
 def _operand(kind: Any) -> Any:
     return _LANES if kind == _LANES else types.float64
 
@@ -114,10 +123,7 @@ total = intrinsic(_total)
 # Both pass on a NaN in their second operand.
 larger = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 smaller = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
-# if_positive(a, b): b where a > 0, else 0.
-if_positive = _lanewise(
-    lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _VECTOR(None)), b, _VECTOR(None))
-)
+choose = intrinsic(_choose)  # choose(a, b, c): b where a > 0, else c.
 _operator(operator.add, "fadd")
 _operator(operator.sub, "fsub")
 _operator(operator.mul, "fmul")
