@@ -101,9 +101,9 @@ class Audit:
             case Prove():
                 return self._prove(step, found)
             case Tighten(domains, effort):
-                if effort.shape != (2,) or not 0 <= effort[0] <= MOST_PASSES:
+                if effort.shape not in ((2,), (3,)) or not 0 <= effort[0] <= MOST_PASSES:
                     raise InvalidStep("its effort is out of range")
-                ends = self._tightened(domains, Effort(int(effort[0]), bool(effort[1])))
+                ends = self._tightened(domains, Effort(int(effort[0]), *map(bool, effort[1:])))
                 for domain, own in zip(found, ends.transpose(2, 0, 1), strict=True):
                     domain.ends, domain.cuts = own.copy(), ()
             case Split(domains, variables, cuts):
@@ -203,16 +203,15 @@ class Audit:
         if isinstance(step, ProveExactly):
             return self._exact_floors(step, mixes)
         distinct, places = np.unique(step.domains, return_inverse=True)
-        known, offsets = self.ends(distinct), self.claim.offsets[:, roots]
-        ends = known if (is_same := np.array_equal(distinct, step.domains)) else known[:, :, places]
-        offsets = offsets - self.walk.rounding.own * np.abs(offsets) - self._assertion_error(ends)
-        bounds = _known_bounds(ends, mixes, offsets) - TINY
+        ends, offsets = self.ends(distinct), self.claim.offsets[:, roots]
+        offsets = offsets - self.walk.rounding.own * np.abs(offsets) - self._assertion_error(ends)[places]
+        bounds = _known_bounds(ends[:, ends.shape[1] - len(mixes) :, places], mixes, offsets) - TINY
         if step.slopes.size or not (bounds > 0).all():
-            table = self.walk.with_lines(known)[:, :, slice(None) if is_same else places]
+            table = self.walk.with_lines(ends)[:, :, slice(None) if np.array_equal(distinct, step.domains) else places]
             bounds = np.fmax(bounds, _mixed_bounds(self.walk.network, table, step, mixes, offsets) - TINY)
         floors = np.where((bounds > 0) & (bounds < np.inf), bounds / mixes.sum(axis=0) * (1 - 1e-9), -np.inf)
-        floors[~np.isfinite(ends[NOISE]).all(axis=0)] = -np.inf
-        floors[(ends[LOWER] > ends[UPPER]).any(axis=0)] = np.inf  # No run is in such a domain.
+        floors[~np.isfinite(ends[NOISE]).all(axis=0)[places]] = -np.inf
+        floors[(ends[LOWER] > ends[UPPER]).any(axis=0)[places]] = np.inf  # No run is in such a domain.
         return floors
 
     def _assertion_error(self, ends: Floats) -> Floats:

@@ -21,9 +21,7 @@ Matrix = Any
 Kind = Literal["input", "same", "relu", "product"] | net.FunctionName
 
 _LARGEST_DENSE = 1 << 14  # Entries of a matrix that is mostly zeros.
-_LARGEST_SPARSE = (
-    1 << 23
-)  # Entries of a convolution. Up to here, leaving out dead neurons gains more than dense products.
+_LARGEST_SPARSE = 1 << 23  # Entries of a convolution. Up to here, leaving out dead neurons beats dense products.
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,6 +38,7 @@ class Effort(NamedTuple):
 
     passes: int  # 0 for forward bounds alone. Each pass after the first improves the slopes.
     on_stable: bool = False  # Whether to bound active ReLUs too, which lessens the noise.
+    on_rows: bool = False  # Whether to bound the rows from below as well, which is all that an easy clause needs.
 
     def rates(self) -> Floats:
         return np.asarray((3.0 if self.passes < 4 else 1.0) * 0.75 ** np.arange(self.passes - 1))
@@ -90,7 +91,8 @@ class Walk:
                     _narrow(own, intervals[source][:, CENTRE], intervals[source][:, RADIUS])
                     if forms:
                         _narrow(own, forms[source][:, CENTRE], spread(forms[source]))
-                    if effort.passes and step.kind != "same" and self._mixings[source] > 1:
+                    is_wanted = step.kind != "same" or (effort.on_rows and step is steps[-1])
+                    if effort.passes and is_wanted and self._mixings[source] > 1:
                         self._substitute(step, source, own, table, alive, effort, deadline)
                 low, high = draw(step, table, rounding)
                 value = intervals[place] = np.stack(
@@ -117,8 +119,10 @@ class Walk:
         deadline: Deadline | None,
     ) -> None:
         """Improve the ends in `own`. In a large step, the end that may show a ReLU to be stable goes first."""
-        first = (own[LOWER] + own[UPPER] > 0) == np.array([True, False])[:, None, None]
-        for sides in [first | True] if step.size <= _SMALL_STEP else [first, ~first]:
+        is_lower = np.array([True, False])[:, None, None]
+        first = (own[LOWER] + own[UPPER] > 0) == is_lower
+        turns = [first | True] if step.size <= _SMALL_STEP else [first, ~first]
+        for sides in [(first | True) & is_lower] if step.kind == "same" else turns:
             wanted = np.isfinite(own[NOISE]) & (own[UPPER] - own[LOWER] > 4 * own[NOISE])
             if step.size > _SMALL_STEP:
                 wanted &= self._is_relevant[step.operands[0], None]

@@ -38,6 +38,11 @@ class Node:
     starts: dict[int, Start] = field(default_factory=dict)  # By clause.
 
 
+def are_free(lower: Floats, upper: Floats) -> Bools:
+    """Whether each input can vary by more than the outward rounding of a pinned one."""
+    return np.asarray(upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200)
+
+
 def domains_of(nodes: Sequence[Node]) -> Ints:
     return np.array([node.domain for node in nodes], np.int64)
 
@@ -79,12 +84,16 @@ class Attempts:
         audit, logic, domains = self._audit, self._audit.claim.logic, domains_of(nodes)
         ends = audit.ends(domains)[:, audit.walk.network.variables - len(logic.rows) :]
         floors = ends[LOWER] - 2 * ends[NOISE] + audit.claim.offsets[:, audit.roots[audit.roots_of(domains)]]
+        pairs = [np.zeros((3, 0), np.int64)]  # Each has a domain, a clause, and the place of its best row.
         for clause, is_open in enumerate(audit.clause_floors(domains) < 0):
             own = floors[logic.clauses[clause]]
             if len(places := np.flatnonzero(is_open & (own > 0).any(axis=0))):
-                mixes, none = np.arange(len(own))[:, None] == own[:, places].argmax(axis=0), np.zeros((0, len(places)))
-                clauses, hints = np.full(len(places), clause), (places[:0], none) * 2
-                audit.apply(Prove(domains[places], clauses, mixes.astype(np.float32), *hints))
+                pairs.append(np.stack([domains[places], np.full(len(places), clause), own[:, places].argmax(axis=0)]))
+        joined, room = np.hstack(pairs), max(1, MOST_ENTRIES // audit.walk.network.variables)
+        for start in range(0, joined.shape[1], room):
+            chosen, clauses, rows = joined[:, start : start + room]
+            mixes, no_hints = np.arange(rows.max() + 1)[:, None] == rows, (rows[:0], np.zeros((0, len(rows))))
+            audit.apply(Prove(chosen, clauses, mixes.astype(np.float32), *no_hints, *no_hints))
 
     def prove(self, nodes: Sequence[Node], steps: int = _STEPS) -> dict[int, tuple[float, int]]:
         """Returns, by domain, the lowest bound that fell short and its clause."""
@@ -189,6 +198,19 @@ class Attempts:
         for failure, variable, cut in zip(failures, variables.tolist(), cuts.tolist(), strict=True):
             failure.variable, failure.cut = variable, cut
         return failures
+
+    def bisections(self, nodes: Sequence[Node]) -> list[Failure] | None:
+        """If each node has one free input, there is no choice of split, and so no need for a backward pass."""
+        audit, domains = self._audit, domains_of(nodes)
+        lower, upper = audit.ends(domains)[:NOISE, : self._inputs]
+        if not nodes or ((is_free := are_free(lower, upper)).sum(axis=0) != 1).any():
+            return None
+        middles, roots = lower / 2 + upper / 2, audit.roots[audit.roots_of(domains)]
+        margins, axes = goal_margins(audit, middles, self._evaluator.forward(middles)[0], roots), is_free.argmax(axis=0)
+        return [
+            Failure(node, -np.inf, middles[:, k], margins[:, k] <= 0, variable=axes[k], cut=middles[axes[k], k])
+            for k, node in enumerate(nodes)
+        ]
 
     def _overflows(self, points: Floats) -> Bools:
         ends = np.zeros((3, self._audit.walk.network.variables, points.shape[1]))

@@ -22,7 +22,7 @@ from propc.speclang.spec import Arithmetic
 _BATCH_SECONDS, _LARGEST_BATCH = 0.25, 512
 _MOST_BYTES = 2 << 30  # For the open domains and the steps of the proof.
 _BYTES_PER_ENTRY = 1000  # Of a batch, for each variable of each domain, with room to spare.
-_MOST_GLANCES = 16  # Clauses.
+_MOST_GLANCES = 128  # Clauses.
 _GUIDED_SHRINK = 8  # A guide's inner node is bounded once it has this many times fewer leaves than the last that was.
 
 
@@ -68,6 +68,7 @@ class Branching:
         self.unprovable = np.zeros((roots, goals), np.bool_)  # A point was seen at which a bound is not positive.
         self.spent = np.zeros(roots, np.int64)
         self.share_closed = 0.0
+        self._is_sweep = False
         self._unbounded = [
             Node(root, root, self.wanted[root].copy(), 1 / roots, Effort(passes)) for root in range(roots)
         ]
@@ -104,6 +105,15 @@ class Branching:
         self._log_bytes += sum(array.nbytes for step in self.audit.log[self._logged :] for array in step)
         self._logged, variables = len(self.audit.log), self.audit.walk.network.variables
         return self._log_bytes + len(self._stack) * variables * (24 if self._splits_inputs else 1) > _MOST_BYTES
+
+    def sweep(self) -> None:
+        """For many roots that are mostly easy. Their rows are bounded with them, and input splits follow at once."""
+        logic = self.audit.claim.logic
+        self._is_sweep = max(len(logic.rows), len(logic.clauses)) <= _MOST_GLANCES
+        for node in self._unbounded:
+            node.effort = Effort(self.passes, on_rows=self._is_sweep)
+        if self._splits_inputs:
+            self._stack, self._unbounded = self._unbounded, []
 
     def retry(self, passes: int) -> None:
         """Bound the open roots again."""
@@ -177,14 +187,7 @@ class Branching:
             node.guided_leaves = int(self._guide.leaves[node.guide]) if self._guide else 0
         self._push(self._follow(guided))
 
-        if others and not self.passes and len(self.audit.claim.logic.clauses) <= _MOST_GLANCES:
-            self._attempts.prove_at_a_glance(others)
-        # On forward bounds, halving an input gains more than tuning the slopes of a single row.
-        is_brief = (
-            self._splits_inputs and not self.passes and max(map(len, self.audit.claim.logic.clauses), default=0) < 2
-        )
-        left = self._attempts.prove(others, steps=1) if is_brief else self._attempts.prove(others)
-        failures = self._attempts.examine(self._settled(others), left, None if is_first else self._splits_inputs)
+        failures = self._attempt(others, is_first)
         failures = [failure for failure in failures if self._settled([failure.node], failure.is_changed)]
         for failure in failures:
             self.unprovable[failure.node.root] |= failure.hopeless & failure.node.goals
@@ -198,6 +201,18 @@ class Branching:
         if not failures:
             return None
         return Probes(np.array([f.probe for f in failures]), np.array([f.node.root for f in failures]))
+
+    def _attempt(self, nodes: list[Node], are_roots: bool) -> list[Failure]:
+        attempts, clauses = self._attempts, self.audit.claim.logic.clauses
+        if nodes and (not self.passes or self._is_sweep) and len(clauses) <= _MOST_GLANCES:
+            attempts.prove_at_a_glance(nodes)
+            nodes = self._settled(nodes)
+        # On forward bounds, halving an input gains more than tuning the slopes of a single row.
+        is_brief = self._splits_inputs and not self.passes and max(map(len, clauses), default=0) < 2
+        if is_brief and self._is_sweep and (failures := attempts.bisections(nodes)):
+            return failures
+        left = attempts.prove(nodes, steps=1) if is_brief else attempts.prove(nodes)
+        return attempts.examine(self._settled(nodes), left, None if are_roots else self._splits_inputs)
 
     def _box(self, node: Node) -> Floats:
         return np.asarray(self.audit.claim.root_ends[self.audit.roots[node.root]])

@@ -14,7 +14,8 @@ class Sweep:
     def __init__(self, task: Task, entries: list[Progress], attack: bool) -> None:
         self._task, self.entries, self._attack = task, entries, attack
         subject, roots = task.subject, np.concatenate([task.roots_of(entry.member) for entry in entries])
-        self._branching, self._splits = task.branching(roots, subject.arithmetic), task.has_few_inputs(roots)
+        self._branching = task.branching(roots, subject.arithmetic)
+        self._branching.sweep()
         self._evidence = Evidence.of(subject, self._branching.audit, roots)
 
     def run(self) -> list[Progress]:
@@ -24,11 +25,8 @@ class Sweep:
             had_new_roots = branching.has_new_roots
             branching.step()
             branching.wanted[branching.unprovable.any(axis=1) | (branching.spent > _DOMAINS_PER_ROOT)] = False
-            if had_new_roots and not branching.has_new_roots:
-                if self._splits:
-                    branching.release(np.ones(branching.wanted.shape[1], np.bool_))
-                elif not branching.passes:
-                    branching.retry(1)
+            if had_new_roots and not (branching.has_new_roots or branching.passes):
+                branching.retry(1)
         margins, start, rest = task.lowest(branching.audit.result()), 0, []
         if self._attack and task.subject.arithmetic == "real":
             margins[self._fails_replay()] = -np.inf

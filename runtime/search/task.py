@@ -12,21 +12,17 @@ from propc.runtime.checker.convolution import Convolution
 from propc.runtime.checker.network import Linear
 from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
+from propc.runtime.search.attempts import are_free
 from propc.runtime.search.branching import Branching
 from propc.runtime.search.outcomes import Verdict
 from propc.speclang.formula import conjuncts
-from propc.speclang.numbers import Array, Bools, Floats, Ints
+from propc.speclang.numbers import Array, Bools, Ints
 from propc.speclang.spec import Arithmetic
 
 _MOST_INPUTS_TO_SPLIT = 16
 _MOST_VARIABLES_A_BOX = 1500  # Past this, input splitting does better with forward bounds alone.
 _MOST_WORK = 1e11  # Variables times weights. Past this, forward bounds are tried first.
 _MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 1024
-
-
-def are_free(lower: Floats, upper: Floats) -> Bools:
-    """Whether each input can vary by more than the outward rounding of a pinned one."""
-    return np.asarray(upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200)
 
 
 class Task:

@@ -14,13 +14,14 @@ from propc.compiler.net import NoRule
 from propc.compiler.regions import Region
 from propc.runtime.checker.claims import Claim
 from propc.runtime.clock import Deadline
+from propc.runtime.search.attempts import are_free
 from propc.runtime.search.options import Options
 from propc.runtime.search.outcomes import Progress
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.search import Search
 from propc.runtime.search.subjects import Subjects
 from propc.runtime.search.sweep import Sweep
-from propc.runtime.search.task import Task, are_free
+from propc.runtime.search.task import Task
 from propc.speclang.errors import PropcError
 from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Bools
