@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import PROPC, measure
+from measuring import PROPC, measure, record
 
 LIMIT = 30
 INSTANCES = [
@@ -22,7 +22,7 @@ INSTANCES = [
     *[("1_7", 3), ("1_1", 4), ("1_1", 5), ("1_1", 6), ("1_9", 7), ("2_9", 8), ("3_3", 9), ("4_5", 10)],
 ]
 SOLVE = """
-import sys, numba
+import sys
 sys.path.append(sys.argv[3])
 from checker_clock import spent
 from functools import partial
@@ -44,8 +44,8 @@ def suite(folder: Path) -> None:
     seconds, right = sorted(float(row[3]) for row in rows), sum(row[:3] in expected for row in rows)
     print(f"{right} of {len(expected)} as published in {run.seconds:.1f} s,", end=" ")
     print(f"median {seconds[len(seconds) // 2]:.3f} s, slowest {seconds[-1]:.2f} s, {run.megabytes:.0f} MB")
-    warm = sum(float(row[3]) for row in rows if tuple(row[:2]) in [files(*instance) for instance in INSTANCES])
-    print(f"the 17 instances, within this one process: {warm:.1f} s")
+    assert right == len(expected)
+    record("acasxu seconds", run.seconds), record("acasxu megabytes", run.megabytes)
 
 
 def side_by_side(folder: Path, peer: str) -> None:
@@ -68,11 +68,12 @@ def side_by_side(folder: Path, peer: str) -> None:
     totals = [sum(column) for column in zip(*rows, strict=True)]
     for name, own, other in zip(("search alone", "solving", "whole process"), totals[:3], totals[3:], strict=True):
         print(f"{name}: {own:.1f} s against {other:.1f} s, {other / own:.1f} times lower")
+        record(name, other / own)
 
 
 if __name__ == "__main__":
     warm_model, warm_query = (Path(sys.argv[1], name) for name in files("1_1", 1))
-    measure(PROPC, "verify", warm_query, "--network", warm_model)  # Fills numba's cache.
+    measure(PROPC, "verify", warm_query, "--network", warm_model)  # Fills the cache of machine code.
     suite(Path(sys.argv[1]))
     if sys.argv[2:]:
         side_by_side(Path(sys.argv[1]), sys.argv[2])

@@ -14,7 +14,7 @@ from pathlib import Path
 from time import perf_counter
 
 from checker_clock import spent
-from measuring import PROPC, measure
+from measuring import PROPC, measure, record
 
 import propc
 
@@ -23,7 +23,7 @@ def main(folder: Path, scratch: Path) -> None:
     rows = csv.reader((folder / "expected.csv").read_text().splitlines())
     unsat = [(folder / spec, folder / model) for model, spec, verdict in rows if verdict == "unsat"]
     instances = [(scratch / f"{number}.cert", *instance) for number, instance in enumerate(unsat)]
-    propc.certify(*unsat[0])  # Loads numba.
+    propc.certify(*unsat[0])  # Loads the kernel.
     spent[0], whole = 0.0, 0.0
     for certificate, spec, model in instances:
         whole += (report := propc.certify(spec, model)).seconds
@@ -36,6 +36,8 @@ def main(folder: Path, scratch: Path) -> None:
     print(f"size: median {statistics.median(sizes)} bytes, largest {max(sizes)}", flush=True)
     reports = [propc.certify(propc.load(spec, arithmetic="float32"), model, timeout=60) for spec, model in unsat]
     print(f"float32: {sum(map(bool, reports))} proved in {sum(r.seconds for r in reports):.1f} s", flush=True)
+    record("check over search", check / search), record("certificate bytes", statistics.median(sizes))
+    record("float32 proofs", sum(map(bool, reports)))
     runs = (measure(PROPC, "check", certificate, spec, "--model", model) for certificate, spec, model in instances)
     accepted = [run.seconds for run in runs if "\naccepted: " in run.stdout]
     print(f"{len(accepted)} accepted in a new process")

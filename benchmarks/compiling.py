@@ -9,9 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import PROPC, measure
-
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+from measuring import EXAMPLES, PROPC, measure, record
 
 
 def seconds(*command: object) -> float:
@@ -29,6 +27,7 @@ def start_up(query: Path, scratch: Path) -> None:
     medians = list(map(statistics.median, zip(*rounds, strict=True)))
     for name, median in zip(commands, medians, strict=True):
         print(f"{name:34} {median:.3f} s  {median / medians[0]:.2f} times")
+    record("compile over import", medians[1] / medians[0])
 
 
 def family(scratch: Path) -> None:
@@ -40,6 +39,7 @@ def family(scratch: Path) -> None:
         for output in (scratch / "robust.onnx", scratch / "robust.npz"):
             elapsed = seconds(PROPC, "compile", EXAMPLES / "robustness.prop", *data, "-o", output)
             print(f"{count:6} images to {output.suffix:5} {elapsed:6.2f} s {output.stat().st_size / 1e6:7.1f} MB")
+    record("compile family", elapsed)
 
 
 def conjunction(scratch: Path) -> None:

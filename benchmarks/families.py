@@ -1,4 +1,4 @@
-"""propc beside other verifiers, on a seeded sample of each family in a corpus. See docs/solvers.md."""
+"""propc beside other verifiers, on a seeded sample of each family in a corpus. See docs/benchmarks.md."""
 
 import argparse
 import compileall
@@ -23,7 +23,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from queue import SimpleQueue
 
-from measuring import PROPC, measure
+from measuring import EXAMPLES, ONE_THREAD, PROPC, measure, record
 
 import propc
 from propc.runtime.outside.processes import guarded
@@ -33,8 +33,6 @@ from propc.speclang.files import write_atomically
 from propc.suites.instances import Instance, read_instances
 
 GRACE_SECONDS, WARM_UP_SECONDS = 2.0, 10.0
-ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 VERDICTS = ("sat", "unsat")
 
 
@@ -195,6 +193,11 @@ def solved(task: Task, row: Row | None) -> bool:
     return bool(row and row.verdict and row.seconds <= row.limit and task.expected in ("", row.verdict))
 
 
+def time_ratios(tasks: list[Task], peer: str, results: Results) -> list[float]:
+    pairs = ((task, results.get(task, "propc"), results.get(task, peer)) for task in tasks)
+    return [b.seconds / a.seconds for task, a, b in pairs if solved(task, a) and solved(task, b)]
+
+
 def table_line(title: str, tasks: list[Task], tools: list[str], results: Results) -> list[str]:
     cells = [title, str(len(tasks))]
     for tool in tools:
@@ -203,8 +206,7 @@ def table_line(title: str, tasks: list[Task], tools: list[str], results: Results
         count = f"{sum(solved(*pair) for pair in rows)}{'' if len(rows) == len(tasks) else f' of {len(rows)}'}"
         cells.append(f"{count} ({wrong} wrong)" if wrong else count)
     for peer in tools[1:]:
-        pairs = ((task, results.get(task, "propc"), results.get(task, peer)) for task in tasks)
-        ratios = [b.seconds / a.seconds for task, a, b in pairs if solved(task, a) and solved(task, b)]
+        ratios = time_ratios(tasks, peer, results)
         cells.append(f"{statistics.geometric_mean(ratios):.1f} ({len(ratios)})" if ratios else "-")
     return cells
 
@@ -221,6 +223,11 @@ def print_table(tasks: list[Task], tools: list[str], results: Results) -> None:
     for tool in tools:
         peak = max((row.megabytes for task in tasks if (row := results.get(task, tool))), default=0)
         print(f"{tool}: at most {peak:.0f} MB")
+        if tool == "propc":
+            record("families megabytes", peak)
+    if means := [statistics.geometric_mean(r) for peer in tools[1:] if (r := time_ratios(tasks, peer, results))]:
+        own, *others = (sum(solved(task, results.get(task, tool)) for task in tasks) for tool in tools)
+        record("families lead", own - max(others)), record("families ratio", min(means))
     for task in tasks:
         said = {tool: row.verdict for tool in tools if (row := results.get(task, tool)) and row.verdict}
         if len({*said.values(), task.expected} - {""}) > 1:

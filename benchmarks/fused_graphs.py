@@ -13,12 +13,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import measure
+from measuring import ROOT, measure
 
 import propc
 from propc.compiler.system import Models
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(ROOT / "tests"))
 from helpers import EXAMPLES, is_violated, mlp, random_layers
 
 HEAD = "input x[3] in [-1, 1]\noutput y[3]\n"

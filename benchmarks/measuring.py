@@ -1,5 +1,6 @@
-"""Runs a command and measures it."""
+"""Runs a command and measures it, and keeps figures for `run.py`."""
 
+import json
 import os
 import signal
 import subprocess
@@ -13,6 +14,10 @@ from time import perf_counter
 from typing import Any
 
 PROPC = Path(sys.executable).with_name("propc")
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLES = ROOT / "examples"
+ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
+FIGURES_VARIABLE = "PROPC_BENCHMARK_FIGURES"
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,10 @@ def measure(*command: object, limit: float = 600, stop: int = signal.SIGKILL, **
         process.returncode = os.waitstatus_to_exitcode(status)
         stdout.seek(0), stderr.seek(0)
         return Measured(stdout.read(), stderr.read(), seconds, usage.ru_maxrss / 1024, process.returncode)
+
+
+def record(key: str, figure: float) -> None:
+    """`key` is one of `targets.TARGETS`."""
+    if path := os.environ.get(FIGURES_VARIABLE):
+        with Path(path).open("a") as file:
+            print(json.dumps([key, float(figure)]), file=file)

@@ -1,8 +1,8 @@
 """Text to matrices, in process, beside the VNN-LIB standard's C++ parser (PyPI `vnnlib`).
 
-    python benchmarks/reading.py FOLDER
+    python benchmarks/reading.py CORPUS
 
-It takes every spec under FOLDER that unpacks to more than 100 KB. The peer reads only 2.0, so it gets a
+It takes every spec under CORPUS that unpacks to more than 100 KB. The peer reads only 2.0, so it gets a
 translation, made beforehand. Its time is for parsing alone, without its own step to matrices.
 """
 
@@ -17,6 +17,7 @@ from pathlib import Path
 from time import perf_counter
 
 import vnnlib
+from measuring import record
 
 import propc
 from propc.speclang.files import read_source
@@ -83,12 +84,17 @@ def main(folder: Path, scratch: Path) -> None:
                 totals[key] = [total + value for total, value in zip(totals[key], row, strict=True)]
             largest[family] = max(largest.get(family, (0, path)), (len(text), path))
     print(f"{'family':18} files      MB   propc s   peer s   ratio   memory / size")
+    memory = {family: (peak_bytes(path) - start_up) / size for family, (size, path) in largest.items()}
     for family, (files, size, own, peer) in sorted(totals.items()):
-        memory = f"{(peak_bytes(largest[family][1]) - start_up) / largest[family][0]:.1f}" if family in largest else ""
-        print(f"{family.lstrip('~'):18} {files:5} {size:7.1f} {own:9.3f} {peer:8.3f} {peer / own:7.2f} {memory:>15}")
+        share = memory.get(family, max(memory.values()))
+        print(f"{family.lstrip('~'):18} {files:5} {size:7.1f} {own:9.3f} {peer:8.3f} {peer / own:7.2f} {share:15.1f}")
+    record("reading", peer / own), record("reading memory", share)
+    times = []
     for inputs in (5_000, 50_000, 500_000):
         ours.write_text(robustness(inputs))
-        print(f"{inputs:7} inputs, {ours.stat().st_size / 1e6:5.1f} MB: {seconds(to_matrices, ours):.3f} s")
+        times.append(seconds(to_matrices, ours))
+        print(f"{inputs:7} inputs, {ours.stat().st_size / 1e6:5.1f} MB: {times[-1]:.3f} s")
+    record("reading growth", (times[2] / times[0]) ** 0.5)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from measuring import PROPC, measure
+from measuring import PROPC, measure, record
 
 import propc
 
@@ -87,6 +87,8 @@ def main(corpus: Path, folder: Path, peer: str | None) -> None:
         f"{len(times)} of {len(broken)} repaired. Median {statistics.median(times):.1f} s, slowest {max(times):.1f} s."
     )
     print(f"Agreement: mean {statistics.mean(agreements):.3f}%, least {min(agreements):.3f}%.", flush=True)
+    record("repaired", len(times)), record("repair seconds", statistics.median(times))
+    record("agreement mean", statistics.mean(agreements)), record("agreement least", min(agreements))
     files = files[:: len(files) // 4]
     for name in OTHERS:
         model, spec = next((corpus / name / m, corpus / name / s) for m, s, v in verdicts(corpus / name) if v == "sat")

@@ -16,6 +16,7 @@ from time import perf_counter
 
 import lirpa
 import torch
+from measuring import record
 from torch import nn
 
 import propc
@@ -83,3 +84,4 @@ if __name__ == "__main__":
             times = f"{ours * 1e3:9.2f} {theirs * 1e3:9.2f} {ratios[-1]:6.2f}"
             print(f"{name:18} {method:9} {times} {memory[0]:9.1f} {memory[1]:8.1f}", flush=True)
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    record("step mean", statistics.geometric_mean(ratios)), record("step least", min(ratios))

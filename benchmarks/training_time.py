@@ -15,6 +15,7 @@ from time import perf_counter
 import lirpa
 import numpy as np
 import torch
+from measuring import record
 from torch import nn
 
 import propc
@@ -74,6 +75,7 @@ def warm_up(spec) -> None:
 if __name__ == "__main__":
     columns = "  epochs  task loss certified"
     print(f"{'auto_LiRPA ' + lirpa.VERSION:22} propc: s{columns[1:]} | peer: s{columns} | ratio")
+    ratios = []
     with tempfile.TemporaryDirectory() as scratch:
         for name, formula in SPECS.items():
             path = Path(scratch, "spec.prop")
@@ -86,3 +88,5 @@ if __name__ == "__main__":
                 f"{s:7.2f} {epochs:7.1f} {loss:10.5f} {share:9.0%}" for s, epochs, loss, share in (ours, theirs)
             )
             print(f"{name:23} {shown} | {theirs[0] / ours[0]:5.2f}", flush=True)
+            ratios.append(theirs[0] / ours[0])
+    record("to certified", min(ratios))

@@ -28,6 +28,8 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
         if language == "prop":
             (tmp_path / (name or "block.prop")).write_text(block)
             assert not [str(finding) for finding in propc.load(name or "block.prop").lint()]
+        elif language == "csv":
+            (tmp_path / name).write_text(block)
         elif language == "python":
             exec(block, names)
         elif language == "console":
@@ -37,7 +39,8 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
             for command in re.findall(r"&& propc ([^&\n]*)", block):
                 assert cli(*shlex.split(command)).exit_code == 0
     for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", text):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(encoding="utf-8"), re.M)
+        linked = (page.parent / (target or page.name)).read_bytes().decode(errors="replace")
+        headings = re.findall(r"^#+ (.*)", linked, re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 

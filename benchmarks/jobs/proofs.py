@@ -10,7 +10,7 @@ import lirpa
 import numpy as np
 import onnxruntime
 import torch
-from measuring import PROPC
+from measuring import EXAMPLES, PROPC
 from torch import nn
 
 import propc
@@ -106,8 +106,7 @@ def jobs(scratch: Path, scale: int, random: np.random.Generator):
     if scale == 1:
         run = partial(subprocess.run, check=True, capture_output=True)
         imports = partial(run, [sys.executable, "-c", "import onnx, onnxruntime, lark"])
-        examples = Path(__file__).resolve().parents[2] / "examples"
-        words = "certify", examples / "controller.prop", "--model", examples / "controller.onnx"
+        words = "certify", EXAMPLES / "controller.prop", "--model", EXAMPLES / "controller.onnx"
         yield Job(
             "start up", "the README's example", partial(run, [PROPC, *words]), "the libraries' import", imports, words
         )

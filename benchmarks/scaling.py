@@ -1,0 +1,101 @@
+"""One single-core worker beside two, as local processes and on a Dask cluster, and the cost of one task.
+
+    python benchmarks/scaling.py FOLDER
+
+FOLDER is VNN-COMP's acasxu benchmark. Times are for the whole command. The scheduler and the workers listen on
+127.0.0.1 and are running beforehand. They share this machine's cores with the command itself.
+"""
+
+import csv
+import os
+import sys
+import tempfile
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from time import perf_counter, process_time
+
+import numpy as np
+import onnx
+import psutil
+from measuring import ONE_THREAD, PROPC, ROOT, measure, record
+
+from propc.runtime.workers import Job, open_pool
+
+sys.path.append(str(ROOT / "tests"))
+from clusters import Cluster
+from helpers import mlp, random_layers, run
+
+FAMILY = """data points
+input x[784]
+output y[10]
+property p for point in points { assume abs(x - point) <= 0.01 require y[0] < 1000 }"""
+
+
+def commands(folder: Path, scratch: Path) -> dict[str, list[object]]:
+    onnx.save(mlp(random_layers(0, [784, 128, 128, 10])), scratch / "model.onnx")
+    np.save(scratch / "points.npy", np.random.default_rng(0).random((5000, 784), np.float32))
+    (scratch / "family.prop").write_text(FAMILY)
+    family = scratch / "family.prop", "--model", scratch / "model.onnx", "--data", f"points={scratch}/points.npy"
+    onnx.save(mlp(random_layers(1, [4, 100, 100, 100, 1], 1.5)), scratch / "hard.onnx")
+    hard = run(scratch / "hard.onnx", x=np.random.default_rng(0).uniform(-1.2, 1.2, (100_000, 4)).clip(-1, 1))
+    limit = hard.max() + 0.02 * np.ptp(hard)
+    (scratch / "hard.prop").write_text(f"input x[4] in [-1, 1]\noutput y\nproperty p {{ require y <= {limit} }}")
+    return {
+        "suite": ["suite", folder / "instances.csv", "-o", scratch / "results.csv"],
+        "family": ["certify", *family],
+        "subtrees": ["certify", scratch / "hard.prop", "--model", scratch / "hard.onnx"],
+    }
+
+
+def seconds(words: list[object], *options: object) -> float:
+    done = measure(PROPC, *words, *options, env=os.environ | ONE_THREAD)
+    assert not done.code, done
+    if words[0] == "suite":
+        rows, expected = (Path(path).read_text().splitlines() for path in (words[3], words[1].with_stem("expected")))
+        assert sorted(row[:3] for row in csv.reader(rows[1:])) == sorted(csv.reader(expected))
+    return done.seconds
+
+
+def task_cost(name: str, cluster: Cluster | None) -> None:
+    """Of a job that does nothing: its round trip, and the processor time of those who handle every job."""
+
+    def clocks() -> np.ndarray:
+        scheduler = sum(psutil.Process(cluster.scheduler.pid).cpu_times()[:2]) if cluster else 0
+        return np.array([perf_counter(), process_time(), scheduler])
+
+    with open_pool(1, cluster and cluster.address) as pool:
+        for count, size in ((1, 0), (300, 0), (20, 10_000_000)):
+            started = clocks()
+            for _ in range(count):
+                pool.submit(Job(partial(len, bytes(size))), bool)
+                while pool.unfinished:
+                    pool.collect(1)
+            if count > 1:
+                trip, own, scheduler = (clocks() - started) / count * 1e3
+                print(f"{name}, {size / 1e6:.0f} MB: {trip:.2f} ms, propc {own:.2f} ms, scheduler {scheduler:.2f} ms")
+
+
+def compare(name: str, one: dict[str, float], two: dict[str, float]) -> None:
+    for job in one:
+        print(f"{job} on {name}: {one[job]:.1f} s, then {two[job]:.1f} s, {one[job] / two[job]:.2f} times", flush=True)
+    record(f"suite on {name}", one["suite"] / two["suite"])
+
+
+def main(folder: Path, scratch: Path) -> None:
+    jobs, by_size = commands(folder, scratch), []
+    seconds(jobs["suite"], "--jobs", 2)  # Fills the caches.
+    compare("processes", *({job: seconds(words, "--jobs", n) for job, words in jobs.items()} for n in (1, 2)))
+    task_cost("processes", None)
+    with closing(Cluster(scratch, workers=0)) as cluster:
+        for _ in range(2):
+            cluster.add_worker()
+            cluster.wait_for_workers()
+            by_size.append({job: seconds(words, "--cluster", cluster.address) for job, words in jobs.items()})
+        compare("Dask", *by_size)
+        task_cost("Dask", cluster)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as directory:
+        main(Path(sys.argv[1]), Path(directory))
