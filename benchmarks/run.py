@@ -64,9 +64,8 @@ def print_targets(figures: dict[str, float]) -> None:
             print(f"| {target.text} | {limit} | not measured | |")
         else:
             is_met = figure >= target.limit if target.is_floor else figure <= target.limit
-            print(
-                f"| {target.text} | {limit} | {float(f'{figure:.{5 if 99 < figure < 100 else 3}g}'):,g} | {'yes' if is_met else '**no**'} |"
-            )
+            shown = f"{figure:,.0f}" if figure >= 100 else f"{figure:.{5 if figure > 99 else 3}g}"
+            print(f"| {target.text} | {limit} | {shown} | {'yes' if is_met else '**no**'} |")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, settings
 
 import propc
 from propc.runtime.bounds.box_bounds import load_kernel
-from propc.runtime.checker.chains import load_loops
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -18,7 +17,6 @@ settings.load_profile("seeded")
 def compiled_kernel():
     """Compiling the kernel must not count against any test's time-out."""
     load_kernel()
-    load_loops()
 
 
 @pytest.fixture

@@ -156,7 +156,7 @@ def test_no_hints_or_cuts_lift_a_floor_above_a_margin(load, kind):
         variables = np.arange(audit.walk.network.variables)
         with np.errstate(all="ignore"):
             for passes in (1, 0, 2, 1):
-                audit.apply(Tighten(domains, np.array([passes, 0])))
+                audit.apply(Tighten(domains, np.array([passes, 0, passes % 2])))
                 picks = random.choice(variables, len(domains))
                 lower, upper = audit.ends(domains)[:NOISE, picks, np.arange(len(domains))]
                 domains = audit.apply(Split(domains, picks, lower + (upper - lower) * random.uniform(-0.1, 1.1)))

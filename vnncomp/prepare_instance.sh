@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fills numba's cache with one tiny proof. The instance is not read, since the rules allow no analysis here.
+# Compiles the loops with one tiny proof. The instance is not read, since the rules allow no analysis here.
 source "$(dirname "$0")/common.sh"
 expect "v1 CATEGORY ONNX VNNLIB" 4 "$@"
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from propc.compiler.layers import Layer, Layers
 from propc.runtime.bounds.kernel.data import UNSTABLE, Batch, pack, scratch
+from propc.runtime.checker.chains import load_loops
 from propc.runtime.cores import usable_cores
 from propc.runtime.native.loop import Loop
 from propc.speclang.numbers import Array, Bools, Floats
@@ -70,7 +71,8 @@ class BoxBounds:
 
 @cache
 def load_kernel() -> None:
-    """Load the kernel's machine code, or compile and cache it the first time after installing."""
+    """Load the machine code of the kernel and of the checker that follows it, or compile that the first time."""
+    load_loops()
     one = np.ones((1, 1))
     bounds = BoxBounds(Layers(1, (Layer(0, one, one[0], one, one[0], 0),)), [[0]])
     bounds(one, one, one > 0, *bounds.nothing_known(1))

@@ -28,11 +28,9 @@ def _warm_up() -> None:
     """So that no job's clock pays for these."""
     import propc.runtime.search.decide  # noqa: F401
     from propc.runtime.bounds.box_bounds import load_kernel
-    from propc.runtime.checker.chains import load_loops
 
     build_digest()
     load_kernel()
-    load_loops()
 
 
 def _carry_out(order: Order, opener: bytes | None, context: list[Any]) -> Reply:
