@@ -67,8 +67,12 @@ def read_source(path: StrPath) -> Source:
     return Source(str(path), text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
 
 
+def _real(path: StrPath) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises for a loop of links.
+
+
 def _target(path: Path, protected: set[Path]) -> Path:
-    target = path.resolve()
+    target = _real(path)
     if target in protected or (target.exists() and not target.is_file()):
         raise PropcError(f"cannot write {path}: it is {'an input' if target in protected else 'not a regular file'}")
     return target
@@ -77,7 +81,7 @@ def _target(path: Path, protected: set[Path]) -> Path:
 def check_writable(path: Path, sources: Iterable[StrPath]) -> None:
     """Refuse early what `write_atomically` would refuse after long work."""
     try:
-        if not os.access(_target(path, {Path(source).resolve() for source in sources}).parent, os.W_OK):
+        if not os.access(_target(path, {_real(source) for source in sources}).parent, os.W_OK):
             raise PropcError(f"cannot write {path}: its folder is missing or read-only")
     except (OSError, ValueError) as error:
         raise PropcError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
@@ -85,7 +89,7 @@ def check_writable(path: Path, sources: Iterable[StrPath]) -> None:
 
 def write_atomically(files: Mapping[Path, bytes], sources: Iterable[StrPath] = ()) -> None:
     """Write each file whole or not at all, and none of them over one of `sources`."""
-    protected = {Path(source).resolve() for source in sources}
+    protected = {_real(source) for source in sources}
     partials: dict[Path, Path] = {}
     try:
         for path, content in files.items():
@@ -93,7 +97,7 @@ def write_atomically(files: Mapping[Path, bytes], sources: Iterable[StrPath] = (
             partials[path] = target.parent / f".propc-{os.urandom(8).hex()}.partial"
             partials[path].write_bytes(packed_for(path, content))
         for path, partial in partials.items():
-            partial.replace(path.resolve())
+            partial.replace(_real(path))
     except (OSError, ValueError) as error:
         raise PropcError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     finally:

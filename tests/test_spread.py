@@ -1,5 +1,6 @@
 """One search on many workers. The attack is off for proofs, and each certificate is checked afresh."""
 
+import importlib
 import os
 import signal
 from functools import partial
@@ -23,15 +24,16 @@ from propc.runtime.workers import Failure, Job, serve
 class InlinePool(workers.Pool):
     """Pickles its jobs as any pool does, but runs them in this process, where a test's patches reach them."""
 
-    def __init__(self, lost):
+    def __init__(self, lost, kind):
         super().__init__()
         self.size, self.jobs, self._lost, self._context = 3, 0, lost, []
+        self._kind = kind
         self._in_background(partial(self._serve, self._run))
 
     def _run(self, order, context):
         self.jobs += 1
         if self.jobs in self._lost:
-            return Failure("crashed", "it was planted")
+            return Failure(self._kind, "it was planted")
         return serve._carry_out(order, None if self._context else context.opener, self._context).result
 
 
@@ -46,8 +48,8 @@ def spread(monkeypatch, tmp_path, lends_at_once):
     monkeypatch.setattr(subtrees, "_FIRST_SECONDS", 0)
     monkeypatch.setattr(subtrees, "_SLICE_SECONDS", 0.01)
 
-    def certify(spec, model, lost=(), attack=False):
-        pool = InlinePool(lost)
+    def certify(spec, model, lost=(), attack=False, kind="crashed"):
+        pool = InlinePool(lost, kind)
         monkeypatch.setattr(workers, "open_pool", lambda *_: pool)
         report = propc.certify(spec, model, attack=attack, timeout=60, jobs=3)
         if report.certified:
@@ -91,6 +93,7 @@ def test_subtrees_are_joined_and_a_lost_one_is_never_proved(load, spread, activa
     assert spread(above(load, limit + 0.021, 2), model)[0].outcome == "unknown"
     (requirement,) = spread(above(load, limit, 2), model, lost=[2])[0].requirements
     assert (requirement.outcome, requirement.reason) == ("unknown", "a worker failed: it was planted")
+    assert spread(above(load, limit, 2), model, lost=[2], kind="hung")[0].certified
 
 
 def test_a_tie_is_still_proved(load, spread):
@@ -117,6 +120,7 @@ def test_only_the_member_whose_worker_fails_stays_unknown(load, spread):
     spec = load(FAMILY, data={"c": centres, "f": floors - 0.002})
     assert [prop.outcome for prop in spread(spec, model, lost=[1])[0].properties] == ["unknown"] + ["certified"] * 59
     assert spread(spec, model, lost=[6])[0].certified  # A group is tried again, one by one.
+    assert spread(spec, model, lost=[1], kind="hung")[0].certified
 
 
 def test_a_member_that_runs_out_of_time_goes_on(load, spread, monkeypatch):
@@ -173,6 +177,24 @@ def test_a_cluster_shares_one_hard_proof(load, cluster, tmp_path, lends_at_once)
     assert propc.check(tmp_path / "proof", spec, model)
 
 
+def test_a_worker_whose_module_has_other_code_is_refused(load, spread, tmp_path, monkeypatch):
+    (tmp_path / "drifting.py").write_text(DRIFTING)
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = load("input x in [-1, 1]\noutput y\nproperty p for i in range(2) { require y > -0.5 }")
+    with pytest.raises(propc.PropcError, match="another model"):
+        spread(spec, importlib.import_module("drifting").Net())
+
+
+DRIFTING = """import torch
+class Net(torch.nn.Module):
+    is_clipped = False
+    def __setstate__(self, state):
+        super().__setstate__(state | {"is_clipped": True})
+    def forward(self, x):
+        return x.relu() if self.is_clipped else 1 * x
+"""
+
+
 def test_local_processes_take_a_module(load):
     class Doubler(torch.nn.Module):
         def forward(self, x):
@@ -182,7 +204,9 @@ def test_local_processes_take_a_module(load):
     assert [prop.outcome for prop in propc.certify(spec, Doubler(), jobs=2).properties] == ["certified", "violated"]
 
 
-def test_a_job_that_always_crashes_fails_and_the_next_runs(monkeypatch):
+def test_a_job_that_always_crashes_fails_and_the_next_runs(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('A banner does no harm.', end='', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("propc.runtime.workers.process._ATTEMPTS", 2)
     found = []
     with workers.open_pool(1, None) as pool:

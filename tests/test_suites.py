@@ -140,6 +140,12 @@ def test_a_cluster_needs_no_shared_disk_and_may_lose_a_worker(listing, tmp_path_
     assert_undisturbed()
 
 
+def test_a_loop_of_links_is_one_error(listing):
+    Path("loop.onnx").symlink_to("loop.onnx")
+    listing.write_text("loop.onnx,1.vnnlib,60\n")
+    assert cli("suite", listing, "-o", "out.csv").exit_code == 0 and results()[0][2] == "error"
+
+
 def test_a_stored_journal_is_read(listing):
     shutil.copy(DATA / "stored" / "v1" / "results.csv.journal", "out.csv.journal")
     with open_results(Path("out.csv"), read_instances(listing), listing) as opened:

@@ -44,7 +44,6 @@ def commands() -> None:
 def main() -> None:
     # Reading a spec makes many small objects and no cycles, so collecting would only cost time.
     gc.disable()
-    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")  # What matters comes as our own error.
     try:
         commands(obj=monotonic(), prog_name="propc")
     except SystemExit as stop:

@@ -125,8 +125,6 @@ def _decide(results: Results, instances: Sequence[Instance], questions: _Questio
 
     def receive(row: int, fingerprint: str, answer: _Answer | Failure) -> None:
         if isinstance(answer, Failure):
-            if answer.kind == "refused":  # It is the worker that does not fit, so no instance would fare better.
-                raise PropcError(answer.message)
             severity, verdict = ("warning", "timeout") if answer.kind == "hung" else ("error", "error")
             note = f"{severity}: {instances[row].vnnlib} on {instances[row].onnx}: {answer.message}"
             answer = _Answer(verdict, answer.seconds, [note])

@@ -42,7 +42,7 @@ def as_chain(network: Network) -> Chain | None:
     firsts, layers = [0], [np.zeros((WIDEST, WIDEST + 1))]
     maps: dict[int, Floats] = {}  # Steps that are affine in the last layer's results, with the constant last.
     for place, step in enumerate(network.steps[:-2]):
-        if not all(source in maps for source in step.sources) or getattr(step, "kind", "") == "product":
+        if not (step.size and all(source in maps for source in step.sources)) or getattr(step, "kind", "") == "product":
             break
         if isinstance(step, Linear):
             maps[place] = np.zeros((step.size, WIDEST + 1))

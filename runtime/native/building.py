@@ -11,6 +11,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from propc.runtime.children import open_answers
 from propc.runtime.native.machine import host, keep
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +60,8 @@ def main() -> None:
     source, arguments, path = pickle.load(sys.stdin.buffer)
     text, name = _llvm_code(source(), arguments)
     keep(path, content := name.encode() + b"\n" + host()[0].emit_object(binding.parse_assembly(text)))
-    sys.stdout.buffer.write(content)
+    with open_answers() as answers:
+        answers.write(content)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import binding
 from platformdirs import user_cache_path
 
-from propc.runtime.children import start_module
+from propc.runtime.children import OPENING, start_module
 from propc.runtime.native.machine import host, kept
 from propc.speclang.errors import PropcError
 
@@ -51,7 +51,9 @@ class Loop:
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        return _ENTRY(engine.get_function_address(symbol.decode())), (engine, code)
+        if not (address := engine.get_function_address(symbol.decode())):
+            raise PropcError(f"cannot load the compiled loop in {path}")
+        return _ENTRY(address), (engine, code)
 
     def _build(self, path: Path, arguments: tuple[Any, ...]) -> bytes:
         """In another process, which still fills the cache if this one runs out of time."""
@@ -59,7 +61,7 @@ class Loop:
         content, errors = builder.communicate(pickle.dumps((self._source, arguments, path)))
         if builder.returncode:
             raise PropcError(f"cannot compile a loop: {errors.decode(errors='replace').strip()[-500:]}")
-        return content
+        return content.partition(OPENING)[2]
 
 
 def _flatten(values: tuple[Any, ...], words: list[int], kinds: list[object]) -> None:

@@ -158,6 +158,10 @@ class Branching:
         nodes = [replace(node, guide=-1) for node in (*self._unexplored, *self._stack)]
         return Repayment(nodes, self.audit.books(), self.open_domains, self.unprovable, self.spent, self.share_closed)
 
+    def recall(self, loan: Loan) -> None:
+        self._stack += loan.nodes
+        self.loans -= 1
+
     def take_back(self, loan: Loan, repaid: Repayment) -> None:
         numbers = self.audit.take_back(domains_of(loan.nodes), repaid.books).tolist()
         for node in repaid.nodes:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
 import warnings
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import sleep
@@ -57,22 +59,28 @@ class ClusterPool(Pool):
             raise PropcError(
                 f"cannot reach the cluster at {address}: {str(error) or 'no such address'}", hint=hint
             ) from error
+        self._quiet = ExitStack()  # Dask logs tracebacks for what becomes an error here.
+        self._quiet.enter_context(distributed.utils.silence_logging_cmgr(logging.CRITICAL))
         self._count_workers()
-        if not self.size:
-            print(f"waiting for workers to join {address}", file=sys.stderr)
         self._in_background(self._follow_workers)
 
     def close(self) -> None:
         super().close()
-        self._client.close()
+        with self._quiet:
+            self._client.close()
 
     def _lost(self, error: BaseException) -> PropcError:
         return PropcError(f"lost the cluster at {self._address}: {error}")
 
     def _follow_workers(self) -> None:
+        was_empty = False
         while self._is_open:
-            self._count_workers()
+            if not (self.size or was_empty):
+                print(f"waiting for workers to join {self._address}", file=sys.stderr)
+            was_empty = not self.size
             sleep(_CENSUS_SECONDS)
+            if self._is_open:
+                self._count_workers()
 
     def _count_workers(self) -> None:
         try:

@@ -34,7 +34,9 @@ class Order(NamedTuple):
 
 
 class Failure(NamedTuple):
-    kind: Literal["refused", "crashed", "hung", "memory"]  # A job that raises `PropcError` is refused.
+    """A job that raises `PropcError` is refused. No caller sees `outdated`, which the pool raises."""
+
+    kind: Literal["refused", "crashed", "hung", "memory", "outdated"]
     message: str
     seconds: float = 0.0
 

@@ -16,6 +16,7 @@ from propc.runtime.cores import usable_cores
 from propc.runtime.workers.build import build_digest
 from propc.runtime.workers.messages import Context, Failure, Job, Order
 from propc.runtime.workers.process import WorkerProcess
+from propc.speclang.errors import PropcError
 
 Lane = Callable[[Order, Context | None], bytes | Failure]
 Receiver = Callable[[Any], None]  # Of a job's result, or of its `Failure`.
@@ -63,6 +64,8 @@ class Pool:
                 raise finished
             (receive, result), seconds = finished, 0
             self.unfinished -= 1
+            if isinstance(result, Failure) and result.kind == "outdated":
+                raise PropcError(result.message)
             receive(result if isinstance(result, Failure) else pickle.loads(result))
 
     def _in_background(self, work: Callable[[], None]) -> None:

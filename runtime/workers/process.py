@@ -11,12 +11,12 @@ from queue import Empty, SimpleQueue
 
 import psutil
 
-from propc.runtime.children import start_module
+from propc.runtime.children import OPENING, start_module
 from propc.runtime.clock import Deadline
 from propc.runtime.workers.messages import Failure, Order, Reply
 
 _ATTEMPTS = 3  # A process may be killed from outside, through no fault of its job.
-_GRACE_SECONDS, _START_SECONDS, _WATCH_SECONDS = 2.0, 600.0, 0.05
+_GRACE_SECONDS, _START_SECONDS, _WATCH_SECONDS = 2.0, 180.0, 0.05
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -44,14 +44,18 @@ class WorkerProcess:
                 break
             if self._child.poll() is not None:
                 self._start()
-            reply = Reply(b"", False) if self._is_ready else self._exchange(None, _START_SECONDS, memory, is_wanted)
-            if not reply.is_spent:
+            was_warm = self._is_ready
+            reply = Reply(b"", False) if was_warm else self._exchange(None, _START_SECONDS, memory, is_wanted)
+            if has_started := not reply.is_spent:
                 is_new = order.context_key not in (None, self._context_key)
                 self._is_ready, self._context_key = True, order.context_key or self._context_key
                 reply = self._exchange((order, opener if is_new else None), order.seconds, memory, is_wanted)
             if reply.is_spent:
                 self.stop()
-            if not (isinstance(result := reply.result, Failure) and result.kind == "crashed"):
+            if not isinstance(result := reply.result, Failure):
+                break
+            # A warm process may hold the memory of earlier jobs, or code that has since been upgraded.
+            if has_started and result.kind not in ("crashed", *(("memory", "outdated") if was_warm else ())):
                 break
         return result
 
@@ -82,6 +86,8 @@ def _converse(child: subprocess.Popen[bytes], message: object, replies: SimpleQu
         if message is not None:
             pickle.dump(message, child.stdin)
             child.stdin.flush()
+        elif not any(line.endswith(OPENING) for line in child.stdout):
+            raise EOFError
         replies.put(pickle.load(child.stdout))
     except (EOFError, OSError, ValueError, pickle.UnpicklingError):
         with suppress(OSError):

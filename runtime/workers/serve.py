@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import sys
 import threading
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from propc.runtime.children import open_answers
 from propc.runtime.clock import has_overrun
 from propc.runtime.workers.build import build_digest
 from propc.runtime.workers.messages import Failure, Order, Reply
@@ -34,9 +34,9 @@ def _warm_up() -> None:
 
 
 def _carry_out(order: Order, opener: bytes | None, context: list[Any]) -> Reply:
+    if order.build != build_digest():
+        return Reply(Failure("outdated", "a worker has another build of propc; install the same one everywhere"), True)
     try:
-        if order.build != build_digest():
-            raise PropcError("a worker has another build of propc", hint="install the same one everywhere")
         if opener is not None:
             context.clear()
             context.append(pickle.loads(opener)())
@@ -51,11 +51,9 @@ def _carry_out(order: Order, opener: bytes | None, context: list[Any]) -> Reply:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The owner decides what Ctrl-C ends.
     with suppress(OSError):  # Out of memory, Linux then ends this process and not its owner.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    replies = open_answers()
     orders, context = SimpleQueue[tuple[Order, bytes | None]](), list[Any]()
     threading.Thread(target=_listen, args=(orders,), daemon=True).start()
     _warm_up()

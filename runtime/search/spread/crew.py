@@ -13,7 +13,6 @@ import cloudpickle
 
 from propc.compiler.compiled import CompiledSpec
 from propc.compiler.system import Models, ModelSources
-from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
 from propc.runtime.search.options import Options
 from propc.runtime.search.outcomes import Progress
@@ -25,7 +24,7 @@ from propc.speclang.formula import FALSE, TRUE, Formula, nodes
 if TYPE_CHECKING:
     from propc.runtime.search.spread.subtrees import Lender
 
-Identity = tuple[str, tuple[str, ...]]
+_SPARE_SECONDS = 60.0  # For opening the context, and for steps that cannot be interrupted.
 
 
 @dataclass(frozen=True)
@@ -35,15 +34,15 @@ class Crew:
     deadline: Deadline
     options: Options
 
-    def submit(self, call: Callable[[Subjects], Any], receive: Callable[[Any], None]) -> None:
-        """Bad input that a worker meets is raised here. `receive` gets any other `Failure`."""
+    def submit(self, call: Callable[[Subjects], Any], seconds: float, receive: Callable[[Any], None]) -> None:
+        """`call` means to take `seconds`. Bad input is raised here, and `receive` gets any other `Failure`."""
 
         def checked(result: Any) -> None:
             if isinstance(result, Failure) and result.kind == "refused":
                 raise PropcError(result.message)
             receive(result)
 
-        self.pool.submit(Job(call, context=self._context), checked)
+        self.pool.submit(Job(call, 4 * seconds + _SPARE_SECONDS, self._context), checked)
 
     def lender(self, entry: Progress) -> Callable[..., Lender]:
         from propc.runtime.search.spread.subtrees import Lender
@@ -60,18 +59,6 @@ class Crew:
         except (AttributeError, pickle.PicklingError, RuntimeError, TypeError) as error:
             raise PropcError(f"cannot send the model to workers: {error}", hint="export it to ONNX") from error
         return Context(stream.getvalue())
-
-
-def identity(subject: Subject) -> Identity:
-    return subject.claim.digest, subject.model_digests
-
-
-def require_same(subject: Subject, other: Identity) -> None:
-    """A proof counts only for the very claim and models that it was made for."""
-    if identity(subject) != other:
-        raise PropcError(
-            "a worker has another spec or model than this process", hint="install the same libraries there"
-        )
 
 
 def _formulas(spec: CompiledSpec) -> list[Formula]:

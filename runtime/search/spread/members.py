@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from propc.compiler.net import NoRule
 from propc.runtime.checker.certificate import Proof
 from propc.runtime.clock import Deadline
 from propc.runtime.search.options import Options
 from propc.runtime.search.outcomes import Evidence, Progress, Verdict
-from propc.runtime.search.spread.crew import Crew, require_same
+from propc.runtime.search.spread.crew import Crew
+from propc.runtime.search.spread.identity import identity, require_same
 from propc.runtime.search.subjects import Subjects
 from propc.runtime.search.turns import work_on
 from propc.runtime.workers import Failure
@@ -33,13 +35,15 @@ class _Found(NamedTuple):
 class _Group(NamedTuple):
     """Members of one property, each with its verdicts so far."""
 
-    place: int
+    key: tuple[int, int]
+    identity: str
     members: list[tuple[int, list[Verdict]]]
     seconds: float
     options: Options
 
     def decide(self, subjects: Subjects) -> tuple[list[_Found], float]:
-        prop, deadline = subjects.spec.properties[self.place], Deadline(self.seconds)
+        require_same(subjects[self.key], self.identity)
+        prop, deadline = subjects.spec.properties[self.key[0]], Deadline(self.seconds)
         entries = [Progress(prop, member, verdicts) for member, verdicts in self.members]
         work_on(entries, subjects, deadline, self.options)
         proofs = {part: part.proof() for part in {part for entry in entries for part in entry.evidence}}
@@ -81,10 +85,15 @@ class Members:
         share = crew.deadline.left * lanes / self._open if self._open > lanes else 0
         seconds = min(max(share, _LEAST_SECONDS), _MOST_FIRST_SECONDS) * _GROWTH ** min(tries, 32) * len(group)
         members = [(entry.member, entry.verdicts) for entry in group]
-        job = _Group(key[0], members, min(seconds, crew.deadline.left * _SHARE_OF_REST), crew.options)
-        crew.submit(job.decide, partial(self._receive, group, tries))
+        seconds, subject = min(seconds, crew.deadline.left * _SHARE_OF_REST), crew.subjects[key]
         for entry in group:
-            entry.subject = crew.subjects[key]
+            entry.subject = subject
+        try:
+            job = _Group(key, identity(subject), members, seconds, crew.options)
+        except NoRule:  # Nothing could show that a worker has this very model.
+            self._hard += group
+        else:
+            crew.submit(job.decide, seconds, partial(self._receive, group, tries))
 
     def _receive(self, group: list[Progress], tries: int, result: tuple[list[_Found], float] | Failure) -> None:
         if isinstance(result, Failure):
@@ -93,7 +102,6 @@ class Members:
         self._group_size = max(1, min(int(len(group) * min(4, _GROUP_SECONDS / result[1])), _LARGEST_GROUP))
         subject, evidence = self._crew.subjects[self._crew.subjects.key_of(group[0])], dict[int, Evidence]()
         for proof in {id(proof): proof for found in result[0] for proof in found.proofs}.values():
-            require_same(subject, (proof.claim, proof.models))
             evidence[id(proof)] = Evidence(subject, proof.arithmetic, proof.by_slopes, proof.roots, proof.steps)
         for entry, found in zip(group, result[0], strict=True):
             entry.evidence = [*entry.evidence, *(evidence[id(proof)] for proof in found.proofs)]
@@ -111,6 +119,9 @@ class Members:
         """Each goes again alone, so that only the one at fault stays unknown."""
         if len(group) > 1:
             self._waiting += ((entry, tries + 1) for entry in group)
+            return
+        if failure.kind == "hung":
+            self._hard += group
             return
         (entry,), self._open = group, self._open - 1
         unknown = Verdict("unknown", reason=f"its worker failed: {failure.message}")

@@ -11,7 +11,8 @@ from propc.runtime.clock import Deadline
 from propc.runtime.search.attempts import domains_of
 from propc.runtime.search.branching import Branching, Loan, Probes, Repayment
 from propc.runtime.search.problem import Problem
-from propc.runtime.search.spread.crew import Crew, Identity, identity, require_same
+from propc.runtime.search.spread.crew import Crew
+from propc.runtime.search.spread.identity import identity, require_same
 from propc.runtime.search.subjects import Subjects
 from propc.runtime.search.task import Task
 from propc.runtime.workers import Failure
@@ -25,7 +26,7 @@ class Lender:
     def __init__(self, crew: Crew, key: tuple[int, int], member: int, branching: Branching, problem: Problem) -> None:
         self._crew, self._key, self._member, self._branching, self._problem = crew, key, member, branching, problem
         self._points: list[Floats] = []
-        self.failure = ""
+        self.failure, self._patience = "", 1
 
     def step(self) -> Probes | None:
         branching, pool = self._branching, self._crew.pool
@@ -36,7 +37,7 @@ class Lender:
             loan = branching.lend(min(_LARGEST_LOAN, -(-len(branching.nodes) // (lanes + 1))))
             subject, device = self._crew.subjects[self._key], self._crew.options.device
             job = _Slice(self._key, self._member, identity(subject), loan, seconds, self._crew.deadline.left, device)
-            self._crew.submit(job.work, partial(self._receive, loan))
+            self._crew.submit(job.work, seconds * self._patience, partial(self._receive, loan))
         pool.collect(_WAIT_SECONDS)
         if not self._points:
             return None
@@ -44,18 +45,21 @@ class Lender:
         return Probes(points, self._problem.nearest_boxes(points))
 
     def _receive(self, loan: Loan, result: tuple[Repayment, Floats] | Failure) -> None:
-        if isinstance(result, Failure):  # Its domains stay open in the checker's books.
+        if not isinstance(result, Failure):
+            self._branching.take_back(loan, result[0])
+            self._points += [result[1]] * bool(len(result[1]))
+        elif result.kind == "hung":
+            self._branching.recall(loan)
+            self._patience *= 16
+        else:  # Its domains stay open in the checker's books.
             self.failure = f"a worker failed: {result.message}"
-            return
-        self._branching.take_back(loan, result[0])
-        self._points += [result[1]] * bool(len(result[1]))
 
 
 @dataclass(frozen=True)
 class _Slice:
     key: tuple[int, int]
     member: int
-    identity: Identity
+    identity: str
     loan: Loan
     seconds: float
     seconds_left: float  # Of the whole search.
