@@ -55,7 +55,7 @@ def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, versio
 
 def _render_fused(spec: CompiledSpec, target: Path, models: Models, version: int | None) -> dict[Path, bytes]:
     fused = fuse(spec, models)
-    _prove(fused.graph, fused.spec, "the fused graph")
+    _prove(fused.graph, fused.circuit, "the fused graph")
     files = {target: fused.graph.SerializeToString()}
     stem = target.name[: target.name.lower().rindex(".onnx")]
     for query in fused.queries:
@@ -72,13 +72,13 @@ def load_onnx_spec(path: StrPath) -> CompiledSpec:
     for entry in model.metadata_props:
         if entry.key == SPEC_KEY:
             spec = load_spec(entry.value, str(path))
-            _prove(model, spec, str(path))
+            _prove(model, Circuit.of(spec), str(path))
             return spec
     hint = "the network goes after `--model`; a spec comes from `propc compile`"
     raise PropcError(f"{path} is an ONNX graph, but not a compiled spec", hint=hint)
 
 
-def _prove(model: onnx.ModelProto, spec: CompiledSpec, origin: str) -> None:
+def _prove(model: onnx.ModelProto, circuit: Circuit, origin: str) -> None:
     starts = ["x", "y"]
     for entry in model.metadata_props:
         if entry.key == CUT_KEY:
@@ -90,4 +90,4 @@ def _prove(model: onnx.ModelProto, spec: CompiledSpec, origin: str) -> None:
                 is_intact = False
             if not is_intact:
                 raise PropcError(f"the network in {origin} was changed after propc wrote it", hint="compile it again")
-    prove_head(model, Circuit.of(spec), origin, *starts)
+    prove_head(model, circuit, origin, *starts)

@@ -96,14 +96,19 @@ class Circuit:
     def reads_inputs(self) -> bool:
         return bool((self.entry_columns < self.input_size).any())
 
+    def columns(self) -> tuple[Ints, int]:
+        """Each entry's column, and the width, once the inputs are left out if no row reads any."""
+        skipped = 0 if self.reads_inputs else self.input_size
+        return self.entry_columns - skipped, self.input_size + self.output_size - skipped
+
     def matrices(self) -> tuple[Floats | None, Floats]:
         """`C_x`, or None if no row reads an input, and `C_y`."""
-        skipped = 0 if self.reads_inputs else self.input_size
-        shape = len(self.offsets), self.input_size + self.output_size - skipped
-        check_entries(*shape, "the spec's matrix")
-        matrix = np.zeros(shape)
-        matrix[self.entry_rows, self.entry_columns - skipped] = self.entries.nearest
-        return (None, matrix) if skipped else (matrix[:, : self.input_size], matrix[:, self.input_size :])
+        columns, width = self.columns()
+        check_entries(len(self.offsets), width, "the spec's matrix")
+        matrix = np.zeros((len(self.offsets), width))
+        matrix[self.entry_rows, columns] = self.entries.nearest
+        on_inputs, on_outputs = np.hsplit(matrix, [width - self.output_size])
+        return on_inputs if self.reads_inputs else None, on_outputs
 
 
 def _row(prop: CompiledProperty, atom: Atom) -> _Row:

@@ -22,8 +22,7 @@ def check_margins(
 ) -> None:
     """Raise unless `evaluate(x, y, member)`, on the model's values, is the spec's margin up to float32 rounding."""
     points = _probes(circuit)
-    inputs = circuit.input_size if circuit.reads_inputs else 0
-    x, y = points[:, :inputs], points[:, inputs:]
+    x, y = np.hsplit(points, [points.shape[1] - circuit.output_size])
     member = np.random.default_rng(0).integers(len(circuit.members.roots) if circuit.members else 1, size=len(y))
     with np.errstate(all="ignore"):
         expected, found = spec_margins(spec, x, y, member), evaluate(x, y, member)
@@ -65,14 +64,9 @@ def _declared(values: Floats, tensors: Sequence[Tensor]) -> Floats:
     return np.asarray(values[:, : len(std)] * std + mean)
 
 
-def _columns(circuit: Circuit) -> tuple[Array, int]:
-    skipped = 0 if circuit.reads_inputs else circuit.input_size
-    return circuit.entry_columns - skipped, circuit.input_size + circuit.output_size - skipped
-
-
 def _probes(circuit: Circuit) -> Floats:
     random = np.random.default_rng(0)
-    columns, width = _columns(circuit)
+    columns, width = circuit.columns()
     size = max(width, len(columns), circuit.gates.leaves)
     shape = int(np.clip(_MOST_VALUES // size, _FEWEST_POINTS, _MOST_POINTS)), width
     scales = 10.0 ** random.integers(-2, 4, (shape[0], 1))
@@ -93,7 +87,7 @@ def _tolerance(circuit: Circuit, sizes: Floats, member: Ints) -> Floats:
     """A margin's rounding error is bounded through the largest row below it."""
     rows = np.tile(np.abs(circuit.offsets.nearest)[:, None], len(sizes))
     entries = np.abs(circuit.entries.nearest) + _FLOAT32.tiny
-    np.add.at(rows, circuit.entry_rows, entries[:, None] * sizes.T[_columns(circuit)[0]])
+    np.add.at(rows, circuit.entry_rows, entries[:, None] * sizes.T[circuit.columns()[0]])
     if circuit.members:
         rows[circuit.members.rows] += np.abs(circuit.members.offsets()[member].T)
     gates = replace(circuit.gates, is_or=(True,) * len(circuit.gates.is_or))

@@ -93,34 +93,29 @@ class Evaluator:
         """By the `names` of some constants, and of weights and biases of dense and convolutional nodes."""
         found = {name: np.zeros_like(self.weights[name]) for name in names}
         for place, above in pulled.items():
-            node, parts = self.nodes[place], []
-            if not (self._varies[place] or isinstance(node, net.Constant)) or found.keys().isdisjoint(
-                net.weight_names(node)
-            ):
+            node = self.nodes[place]
+            is_reached = self._varies[place] or isinstance(node, net.Constant)
+            if not is_reached or found.keys().isdisjoint(net.weight_names(node)):
                 continue
-            if isinstance(node, net.Constant):
-                parts = [above.sum(axis=1)]
-            elif isinstance(node, net.Dense):
-                height, width = self._matrix(node).shape
-                rows, sources = (
-                    above.reshape(-1, height, above.shape[1]),
-                    values[node.source].reshape(-1, width, above.shape[1]),
-                )
-                matrix = (rows @ sources.swapaxes(1, 2)).sum(axis=0)
-                parts = [matrix if node.transposed else matrix.T, rows.sum(axis=(0, 2))]
-            elif isinstance(node, net.Conv):
-                patches, channels = (
-                    self._patches(node, values[node.source]),
-                    above.reshape(len(self.weights[node.weight]), -1),
-                )
-                parts = [
-                    channels.reshape(node.groups, -1, channels.shape[1]) @ patches.swapaxes(1, 2),
-                    channels.sum(axis=1),
-                ]
+            parts = self._by_weights(node, values, above)
             for name, part in zip(net.weight_names(node), parts, strict=False):
                 if name in found:
                     found[name] += part.reshape(found[name].shape)
         return found
+
+    def _by_weights(self, node: net.Node, values: Sequence[Array], above: Array) -> list[Array]:
+        """The gradient by the node's weight, and then by its bias."""
+        count = above.shape[1]
+        if isinstance(node, net.Dense):
+            height, width = self._matrix(node).shape
+            rows, sources = above.reshape(-1, height, count), values[node.source].reshape(-1, width, count)
+            matrix = (rows @ sources.swapaxes(1, 2)).sum(axis=0)
+            return [matrix if node.transposed else matrix.T, rows.sum(axis=(0, 2))]
+        if isinstance(node, net.Conv):
+            channels = above.reshape(len(self.weights[node.weight]), -1)
+            patches = self._patches(node, values[node.source]).swapaxes(1, 2)
+            return [channels.reshape(node.groups, -1, channels.shape[1]) @ patches, channels.sum(axis=1)]
+        return [above.sum(axis=1)] if isinstance(node, net.Constant) else []
 
     def apply(self, node: net.Node, operands: Sequence[Array]) -> Array:
         match node:
@@ -209,9 +204,8 @@ class Evaluator:
 
     def _convolve(self, node: net.Conv, source: Array) -> Array:
         weight, count = self.weights[node.weight], source.shape[1]
-        result = (weight.reshape(node.groups, -1, weight[0].size) @ self._patches(node, source)).reshape(
-            len(weight), -1
-        )
+        filters = weight.reshape(node.groups, -1, weight[0].size)
+        result = (filters @ self._patches(node, source)).reshape(len(weight), -1)
         if node.bias:
             result += self.weights[node.bias][:, None]
         return np.asarray(result.reshape(node.size, count))

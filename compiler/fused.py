@@ -42,6 +42,7 @@ DENSE_LIMIT = 1 << 22  # Other verifiers read plain matrices best.
 class Fused:
     graph: onnx.ModelProto
     spec: CompiledSpec  # With each member of a family as a property of its own.
+    circuit: Circuit
     queries: list[CompiledProperty]  # For each property: its margins are positive, on the graph's own input.
     head_inputs: tuple[str, str]  # The tensors that the head reads as `x` and `y`.
 
@@ -69,7 +70,7 @@ def fuse(spec: CompiledSpec, models: Models, export: Callable[[TorchModel], Mode
     graph, head_inputs = _build(system, models_run, circuit, distinct)
     helper.set_model_props(graph, {**{p.key: p.value for p in graph.metadata_props}, SPEC_KEY: dump_spec(spec)})
     _compare(graph, spec, circuit, system, distinct)
-    return Fused(graph, spec, list(_queries(spec, distinct)), head_inputs)
+    return Fused(graph, spec, circuit, list(_queries(spec, distinct)), head_inputs)
 
 
 def input_shape(fused: onnx.ModelProto) -> tuple[int, ...]:

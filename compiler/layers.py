@@ -154,9 +154,8 @@ class _Form:
             first: _floored(b * (pair if b.ndim == 2 else pair[:, :, None]), pair, b)
             for first, b in self.blocks.items()
         }
-        return _Form(
-            blocks, _floored(self.offset * pair, pair, self.offset), self.roundings + 5
-        )  # A factor may be a rounded quotient.
+        roundings = self.roundings + 5  # A factor may be a rounded quotient.
+        return _Form(blocks, _floored(self.offset * pair, pair, self.offset), roundings)
 
     def picked(self, picks: Array) -> _Form:
         """The elements at `picks`, and zero wherever a pick is out of range."""

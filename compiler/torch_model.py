@@ -147,10 +147,9 @@ class TorchModel:
                 failures.append(error)
             else:
                 return self.shapes
-        shapes, hint = " and ".join(str(list(s)) for s in candidates[0]), "`input_shape` gives the shape of one sample"
-        raise PropcError(f"{self.origin} fails on an input of shape {shapes}: {failures[0]}", hint=hint) from failures[
-            0
-        ]
+        shapes = " and ".join(str(list(shape)) for shape in candidates[0])
+        message = f"{self.origin} fails on an input of shape {shapes}: {failures[0]}"
+        raise PropcError(message, hint="`input_shape` gives the shape of one sample") from failures[0]
 
     def _inputs(self, point: Array) -> list[Tensor]:
         parts = np.split(point, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]], dtype=np.int64))
