@@ -136,7 +136,10 @@ def _intersect(terms: list[tuple[Formula, _Cover | None]], size: int) -> tuple[l
             others = [_hull(others)]
         if too_many or not cover.exact:
             loose.append(term)
-        boxes = _non_empty([Box.meeting([a.bounds(), b.bounds()], size) for a in boxes for b in others])
+        limits = [box.bounds() for box in others]
+        # The hull around the outside of a box has no limits, and meeting it would only copy every box.
+        if len(limits) != 1 or limits[0].variables.size:
+            boxes = _non_empty([Box.meeting([a, b], size) for a in map(Box.bounds, boxes) for b in limits])
     return boxes, loose
 
 
