@@ -44,21 +44,22 @@ def region_arrays(spec: CompiledSpec) -> dict[str, Array]:
     """Every box of every property and member, in the model's numbers and rounded outward."""
     regions = [(number, prop, case) for number, prop in enumerate(spec.properties) for case in range(len(prop.cases))]
     boxes = [box.for_model(prop.signature) for _, prop, case in regions for box in prop.cases[case].region.boxes]
-    size, start = spec.input_size, 0
+    size, start, total = spec.input_size, 0, 0
     ends = np.zeros((2, len(boxes), size))
     if boxes:
         used = np.arange(size) < np.array([len(box.lower) for box in boxes])[:, None]
         ends[0, used] = Rationals.join([box.lower for box in boxes]).round(np.float64, up=False)
         ends[1, used] = Rationals.join([box.upper for box in boxes]).round(np.float64, up=True)
-    owners: list[tuple[int, int, int]] = []
+    owners = [np.zeros((3, 0), np.int64)]  # The property, the member and the box of each row.
     enclosures: dict[Region, Floats] = {}
     for number, prop, case in regions:
         count = len(prop.cases[case].region.boxes)
-        chosen = np.flatnonzero(prop.family.variant_of == case).tolist() if prop.family else [0]
-        owners += [(number, member, box) for member in chosen for box in range(start, start + count)]
+        chosen = np.flatnonzero(prop.family.variant_of == case) if prop.family else np.zeros(1, np.int64)
+        check_entries(total := total + len(chosen) * count, size, "the table of boxes")
+        owners.append(np.stack(np.broadcast_arrays(number, chosen[:, None], start + np.arange(count))).reshape(3, -1))
         start += count
-    check_entries(len(owners), size, "the table of boxes")
-    properties, members, places = np.array(sorted(owners), np.int64).reshape(-1, 3).T
+    table = np.hstack(owners)
+    properties, members, places = table[:, np.lexsort(table[1::-1])]
     ends = ends[:, places]
     shared = None
     for number, prop, case in regions:

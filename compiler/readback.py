@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from propc.compiler.circuit import Circuit
-from propc.speclang.affine import ONE, Affine
+from propc.speclang.affine import Affine
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array
 from propc.speclang.tensors import tensor
+
+_exact = lru_cache(maxsize=4096)(Fraction)
 
 
 class _Mismatch(Exception):
@@ -81,7 +84,7 @@ class _Terms:
         if len(relus) != 1 or abs(relus[0][1]) != 1:
             return form
         variable, sign = relus[0]
-        rest = form - Affine(((variable, sign),))
+        rest = Affine(tuple(term for term in form.terms if term[0] != variable), form.constant)
         return self.extremum(sign > 0, [rest, rest + self.meanings[variable][1].scaled(sign)])
 
     def by_member(self, column: Array) -> Affine:
@@ -90,11 +93,11 @@ class _Terms:
 
 def _expected(circuit: Circuit, terms: _Terms) -> list[Affine]:
     offsets = circuit.offsets.round(np.float32, up=False).tolist()
-    parts = [[Affine((), Fraction(offset))] for offset in offsets]
+    parts = [[Affine((), _exact(offset))] for offset in offsets]
     entries = circuit.entries.round_to_nearest(np.float32).tolist()
     for row, column, entry in zip(circuit.entry_rows.tolist(), circuit.entry_columns.tolist(), entries, strict=True):
         side = ("x", column) if column < circuit.input_size else ("y", column - circuit.input_size)
-        parts[row].append(terms.variable(*side).scaled(Fraction(entry)))
+        parts[row].append(terms.variable(*side).scaled(_exact(entry)))
     if circuit.members:
         for row, column in zip(circuit.members.rows, circuit.members.offsets_rounded_down().T, strict=True):
             parts[row].append(terms.by_member(column))
@@ -179,20 +182,20 @@ class _Reader:
     def _gemm(self, source: str, weight: str, bias: str) -> Array:
         forms, matrix = self._vector(source), self._constant(weight)
         products = tensor([_dot(forms, row) for row in matrix], (len(matrix),))
-        return _each(lambda form, offset: form + Affine((), Fraction(offset)), products, self._like(products, bias))
+        return _each(lambda form, offset: form + Affine((), _exact(offset)), products, self._like(products, bias))
 
     def _matmul(self, source: str, vector: str) -> Array:
-        count, _ = self._forms(source).shape
-        return tensor([_dot(list(row), self._constant(vector)) for row in self._forms(source)], (count,))
+        (count, _), weights = self._forms(source).shape, self._constant(vector)
+        return tensor([_dot(row, weights) for row in self._forms(source).tolist()], (count,))
 
     def _multiply(self, source: str, factors: str) -> Array:
         forms = self._forms(source)
-        return _each(lambda form, factor: form.scaled(Fraction(factor)), forms, self._like(forms, factors))
+        return _each(lambda form, factor: form.scaled(_exact(factor)), forms, self._like(forms, factors))
 
     def _add(self, left: str, right: str) -> Array:
         forms = self._forms(left)
         if right in self._weights:
-            return _each(lambda form, offset: form + Affine((), Fraction(offset)), forms, self._like(forms, right))
+            return _each(lambda form, offset: form + Affine((), _exact(offset)), forms, self._like(forms, right))
         if forms.shape != self._forms(right).shape:
             raise _Mismatch(f"`{left}` and `{right}` differ in shape")
         return _each(lambda a, b: self._terms.settled(a + b), forms, self._forms(right))
@@ -206,6 +209,6 @@ def _each(operation: Callable[..., Affine], *arrays: Array) -> Array:
 def _dot(forms: list[Affine], weights: Array) -> Affine:
     if weights.shape != (len(forms),):
         raise _Mismatch("a matrix does not fit its operand")
-    used = np.flatnonzero(weights).tolist()
-    factors = (ONE if weight == 1 else Fraction(weight) for weight in weights[used].tolist())
-    return Affine.total(forms[place].scaled(factor) for place, factor in zip(used, factors, strict=True))
+    (used,) = weights.nonzero()
+    factors = map(_exact, weights[used].tolist())
+    return Affine.total(forms[place].scaled(factor) for place, factor in zip(used.tolist(), factors, strict=True))

@@ -20,6 +20,7 @@ from propc.speclang.formula import And, Atom, Formula, Or, complement, conjuncts
 from propc.speclang.limits import MAX_NESTING, MAX_QUERY_TERMS
 from propc.speclang.numbers import format_number
 from propc.speclang.spec import Arithmetic, Signature
+from propc.speclang.vnnlib_declarations import element_names
 
 _MOST_DISJUNCTS = 1024  # Past this, a formula is written nested, not multiplied out.
 _DIGITS = 20
@@ -82,8 +83,7 @@ class _Writer:
             if version == 1:
                 self._names.append([f"{letter}_{index}" for index in range(sum(tensor.size for tensor in side))])
             else:
-                places = ([",".join(i) for i in product(*(map(str, range(n)) for n in t.shape))] for t in side)
-                self._names.append([f"{n}[{i}]" if i else n for n, own in zip(names, places, strict=True) for i in own])
+                self._names.append([e for n, t in zip(names, side, strict=True) for e in element_names(n, t.shape)])
 
     def _identifier(self, name: str, run: int | None = None) -> str:
         if run is not None and len(self._signature.runs) > 1:

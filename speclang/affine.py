@@ -21,6 +21,11 @@ class Affine:
     terms: tuple[tuple[int, Fraction], ...] = ()
     constant: Fraction = ZERO
 
+    def __hash__(self) -> int:
+        # A fraction's own hash takes a modular inverse.
+        ratios = [(variable, coefficient.as_integer_ratio()) for variable, coefficient in self.terms]
+        return hash((self.constant.as_integer_ratio(), *ratios))
+
     @staticmethod
     def variable(variable: int) -> Affine:
         return Affine(((variable, ONE),))
@@ -35,13 +40,16 @@ class Affine:
             for variable, coefficient in part.terms:
                 known = coefficients.get(variable)
                 coefficients[variable] = coefficient if known is None else known + coefficient
-        return Affine(tuple(sorted(term for term in coefficients.items() if term[1])), constant)
+        return Affine(tuple(sorted([term for term in coefficients.items() if term[1]])), constant)
 
     def __add__(self, other: Affine) -> Affine:
+        if not other.terms:
+            return Affine(self.terms, self.constant + other.constant) if other.constant else self
         return Affine.total((self, other))
 
     def __neg__(self) -> Affine:
-        return Affine(tuple((variable, -coefficient) for variable, coefficient in self.terms), -self.constant)
+        terms = tuple([(variable, -coefficient) for variable, coefficient in self.terms])
+        return Affine(terms, self.constant and -self.constant)
 
     def __sub__(self, other: Affine) -> Affine:
         return self + -other
@@ -51,8 +59,8 @@ class Affine:
             return Affine()
         if factor == 1:
             return self
-        terms = tuple((variable, coefficient * factor) for variable, coefficient in self.terms)
-        return Affine(terms, self.constant * factor)
+        terms = tuple([(variable, factor if own is ONE else own * factor) for variable, own in self.terms])
+        return Affine(terms, self.constant and self.constant * factor)
 
     def substituted(self, replace: Callable[[int], Affine | None]) -> Affine:
         """With each variable put in terms of what `replace` gives for it, if anything."""

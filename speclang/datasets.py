@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from propc.speclang.tensors import Quantity
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,100}\.?[0-9]{0,400}|\.[0-9]{1,400})(?:[eE][-+]?0*[0-9]{1,2})?")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+_MOST_REPEATED = 1 << 16  # Past this many distinct cells, looking for repeats costs more than it saves.
 
 
 def load_data(name: str, source: Any) -> Quantity:
@@ -33,7 +35,7 @@ def load_array(name: str, source: Any) -> Array:
         source = readers[format_suffix(source)](source)
     else:
         try:
-            source = _numeric(np.array(source), origin)
+            source = _numeric(np.asarray(source).copy(), origin)
         except (TypeError, ValueError, RuntimeError) as error:
             raise PropcError(f"{origin} is not an array of numbers: {error}") from error
     if not source.size:
@@ -64,10 +66,12 @@ def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
     delimiter = next((mark for mark in ",;\t" if mark in text), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
-    known: dict[str, str] = {}  # Data repeats its values, so one text serves them all.
+    known: dict[str, str] = {}  # Where data repeats its values, one text serves them all.
     try:
         for row in reader:
-            cells = [known.get(cell) or known.setdefault(cell, cell.strip()) for cell in row]
+            cells = list(map(str.strip, row))
+            if len(known) < _MOST_REPEATED:
+                cells = list(map(known.setdefault, cells, cells))
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -80,17 +84,19 @@ def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
 def _read_csv(path: StrPath) -> Array:
     """Rows by columns, or a vector if there is one column. Decimals keep their exact value."""
     rows = csv_rows(path)
-    texts: set[str] = set()
+    checked: set[str] = set()
+    is_whole = True
     for line, cells in rows:
-        for cell in [] if texts.issuperset(cells) else cells:
-            if cell not in texts and not _NUMBER.fullmatch(cell):
+        if not checked.issuperset(cells):
+            for cell in filterfalse(_NUMBER.fullmatch, cells):
                 place = f"{path}:{line}: column {cells.index(cell) + 1}"
                 hint = "write numbers such as -0.25 or 1e-3, with commas between them and no header"
                 raise PropcError(f"{place} holds {cell[:40]!r}, which is not a number", hint=hint)
-            texts.add(cell)
+            is_whole = is_whole and all(map(_INTEGER.fullmatch, cells))
+            checked.update(cells if len(checked) < _MOST_REPEATED else ())
         if len(cells) != len(rows[0][1]):
             raise PropcError(f"{path}:{line}: this row has {len(cells)} numbers, and the first has {len(rows[0][1])}")
     array = np.array([cells for _, cells in rows], object)
-    if all(map(_INTEGER.fullmatch, texts)):
+    if is_whole:
         array = array.astype(np.int64)
     return array[:, 0] if array.shape[1:] == (1,) else array

@@ -86,10 +86,11 @@ class Evaluator:
         self.algebra = TensorAlgebra(allowance=4 * len(source.text))
         self.members: Members | None = None  # While a family is being read.
         self.used: set[str] = set()
+        self._literals: dict[str, Quantity] = {}
         self._depth = 0
         self._turns = 1  # Of the enclosing quantifiers together.
         self._rules: dict[str, Callable[[list[Any], Scope, Span], Value]] = {
-            "number": lambda parts, _, span: Quantity.number(parse_number(parts[0], span)),
+            "number": self._number,
             "truth": lambda parts, _, span: TRUE if parts[0] == "true" else FALSE,
             "not": lambda parts, scope, span: Not(self.formula(parts[0], scope), span),
             "conjunction": lambda parts, scope, span: And(self._formulas(parts, scope), span),
@@ -111,9 +112,7 @@ class Evaluator:
         }
 
     def span(self, node: Node | Token) -> Span:
-        if isinstance(node, Token):
-            return span_of(self.source, node)
-        return Span(self.source, node.meta.start_pos, node.meta.end_pos)
+        return span_of(self.source, node)
 
     def value(self, node: Node, scope: Scope) -> Value:
         span = self.span(node)
@@ -169,6 +168,11 @@ class Evaluator:
         if len(parts) > 2:
             return self._call(parts[1:], scope, span, run.scope)
         return self._name(parts[1:], run.scope, span)
+
+    def _number(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        if (text := str(parts[0])) not in self._literals:
+            self._literals[text] = Quantity.number(parse_number(text, span))
+        return self._literals[text]
 
     def _numbers(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
         texts = parts[0][1:-1].replace(",", " ").split()
@@ -327,12 +331,39 @@ class Evaluator:
             if any(end is not None and abs(end) > size for end in ends[:2]):
                 raise PropcError(f"this slice runs past an axis of size {size}", span)
             return slice(*ends)
+        if (index := self._plain_index(node, scope)) is not None and -size <= index < size:
+            self.algebra.charge(_NODE_COST * len(node.children), span)
+            return index
         value = self.quantity(node, scope)
         indices = [item.integer(span) for item in (value.rows(span) if value.shape else [value])]
         for index in indices:
             if not -size <= index < size:
                 raise PropcError(f"index {index} is outside an axis of size {size}", span)
         return indices if value.shape else indices[0]
+
+    def _plain_index(self, node: Node, scope: Scope) -> int | None:
+        """The value of a subscript like `2 * i + 1`, in plain integers. None if it needs the general rules."""
+        terms, total = node.children if node.data == "sum" else [node], 0
+        for sign, term in zip(["+", *terms[1::2]], terms[::2], strict=True):
+            factors, product = term.children if term.data == "product" else [term], -1 if sign == "-" else 1
+            for operator, factor in zip(["*", *factors[1::2]], factors[::2], strict=True):
+                value = self._plain_integer(factor, scope) if operator == "*" else None
+                if value is None or abs(product := product * value) > MAX_TENSOR_SIZE:
+                    return None
+            total += product
+        return total
+
+    def _plain_integer(self, node: Node, scope: Scope) -> int | None:
+        if node.data not in ("number", "name"):
+            return None
+        text = str(node.children[0])
+        if node.data == "number":
+            return int(text) if text.isdigit() and len(text) < 10 else None
+        value = scope.get(text)
+        if not isinstance(value, Quantity) or value.holds != "numbers" or value.shape or value.array.dtype.kind != "i":
+            return None
+        self.used.add(text)
+        return int(value.array)
 
     def _call(self, parts: list[Any], scope: Scope, span: Span, home: Scope | None = None) -> Value:
         name, arguments = str(parts[0]), parts[1:]

@@ -66,7 +66,7 @@ class Bounds:
             Rationals.join([part.values for part in parts]),
         )
 
-    def take(self, chosen: Ints | Bools) -> Bounds:
+    def take(self, chosen: Ints | Bools | slice) -> Bounds:
         columns = self.variables[chosen], self.is_upper[chosen], self.strict[chosen]
         return Bounds(*columns, self.values[chosen], self.span)
 
@@ -102,7 +102,7 @@ TRUE, FALSE = And(()), Or(())
 
 
 def children(node: Formula) -> tuple[Formula, ...]:
-    if isinstance(node, And | Or):
+    if isinstance(node, (And, Or)):
         return node.terms
     return (node.operand,) if isinstance(node, Not) else ()
 
@@ -116,8 +116,10 @@ def nodes(roots: Iterable[Formula]) -> Iterator[Formula]:
         for child in pending:
             if child not in seen:
                 seen.add(child)
-                stack.append((child, iter(children(child))))
-                break
+                if below := children(child):
+                    stack.append((child, iter(below)))
+                    break
+                yield child
         else:
             stack.pop()
             if parent is not None:

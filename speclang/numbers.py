@@ -28,7 +28,7 @@ _LARGEST_EXPONENT = 1000  # Of two, so that sums of such numbers still fit a flo
 
 def checked(value: Fraction, span: Span | None = None) -> Fraction:
     """Return `value` if it is within the limits on size and digits."""
-    top, bottom = value.numerator.bit_length(), value.denominator.bit_length()
+    top, bottom = map(int.bit_length, value.as_integer_ratio())
     if top - bottom > _LARGEST_EXPONENT:
         raise PropcError("this number is too large: the limit is 1e301", span)
     if top and bottom - top > _LARGEST_EXPONENT:
@@ -38,33 +38,48 @@ def checked(value: Fraction, span: Span | None = None) -> Fraction:
     return value
 
 
+_fraction = lru_cache(maxsize=4096)(Fraction)
+
+
 def parse_number(text: str, span: Span | None = None) -> Fraction:
     """The exact value of a decimal, or of `p/q`."""
     exponent = text.lower().partition("e")[2].lstrip("+-0_")
     if len(text) > 3 * MAX_NUMBER_DIGITS or len(exponent) > 4:
         raise PropcError(f"this number needs more than {MAX_NUMBER_DIGITS} digits", span)
     try:
-        return checked(Fraction(text), span)
+        return checked(_fraction(str(text)), span)
     except (ValueError, ZeroDivisionError):
         raise PropcError(f"`{text}` is not a number", span) from None
 
 
-@lru_cache(maxsize=4096)
 def format_number(value: Fraction) -> str:
     """An exact decimal if there is one, else `p/q`."""
-    twos = (value.denominator & -value.denominator).bit_length() - 1
-    rest, fives = value.denominator >> twos, 0
+    return _format_ratio(*value.as_integer_ratio())
+
+
+@lru_cache(maxsize=4096)
+def _format_ratio(top: int, bottom: int) -> str:
+    twos = (bottom & -bottom).bit_length() - 1
+    rest, fives = bottom >> twos, 0
     while rest % 5 == 0:
         rest, fives = rest // 5, fives + 1
     places = max(twos, fives)
     if rest != 1 or places == 0:
-        return str(value)
-    digits = str(abs(value.numerator) * 10**places // value.denominator).rjust(places + 1, "0")
-    return f"{'-' if value < 0 else ''}{digits[:-places]}.{digits[-places:]}"
+        return f"{top}/{bottom}" if bottom != 1 else str(top)
+    digits = str(abs(top) * 10**places // bottom).rjust(places + 1, "0")
+    return f"{'-' if top < 0 else ''}{digits[:-places]}.{digits[-places:]}"
 
 
 def _sign(value: Fraction) -> int:
     return (value > 0) - (value < 0)
+
+
+def _order(value: float, text: str) -> int:
+    """The sign of `value` minus the number `text`. Decimals compare exactly, and far more quickly than fractions."""
+    if "/" in text:
+        return _sign(Fraction(value) - parse_number(text))
+    left, right = Decimal.from_float(value), Decimal(text)
+    return (left > right) - (left < right)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -126,7 +141,7 @@ class Rationals:
         ties = np.flatnonzero((excess == 0) & exactly & np.isfinite(floats))
         texts = self.text[ties].tolist()
         values = dict(zip(texts, floats[ties].tolist(), strict=True))
-        signs = {text: _sign(Fraction(value) - parse_number(text)) for text, value in values.items()}
+        signs = {text: _order(value, text) for text, value in values.items()}
         if any(signs.values()):
             excess[ties] = [signs[text] for text in texts]
         return excess

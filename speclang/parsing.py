@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Protocol
 
-from lark import Lark, Token, UnexpectedToken
+from lark import Lark, Token, Tree, UnexpectedToken
 
 from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
 
@@ -29,7 +29,7 @@ class Node(Protocol):
 
     data: str
     children: list[Any]
-    meta: Any
+    extent: tuple[int, int]
 
 
 Screen = Callable[[Iterable[Token], Errors], Iterator[Token]]
@@ -37,13 +37,15 @@ Split = Callable[[Iterable[Token]], Iterator[list[Token]]]
 
 
 @cache
-def grammar(name: str, start: tuple[str, ...], **options: Any) -> Lark:
+def grammar(name: str, start: tuple[str, ...]) -> Lark:
     text = files("propc.grammars").joinpath(name).read_text(encoding="utf-8")
-    return Lark(text, parser="lalr", lexer="basic", start=list(start), **options)
+    return Lark(text, parser="lalr", lexer="basic", start=list(start))
 
 
-def span_of(source: Source, first: Token, last: Token | None = None) -> Span:
-    return Span(source, first.start_pos or 0, (first if last is None else last).end_pos or 0)
+def span_of(source: Source, part: Node | Token) -> Span:
+    if isinstance(part, Token):
+        return Span(source, part.start_pos or 0, part.end_pos or 0)
+    return Span(source, *part.extent)
 
 
 def parse(lark: Lark, source: Source, start: str, screen: Screen, split: Split) -> Any:
@@ -54,11 +56,11 @@ def parse(lark: Lark, source: Source, start: str, screen: Screen, split: Split) 
     """
     errors = Errors()
     try:
-        tree = _feed(lark, start, screen(lark.lex(source.text), errors))
+        tree = _feed(lark, start, screen(_tokens(lark, start, source.text), errors))
     except UnexpectedToken as first:
         errors.add(_diagnose(lark, source, first))
         place = first.token.start_pos or 0
-        for statement in split(lark.lex(source.text[: place + _LOOK_ON])):
+        for statement in split(_tokens(lark, start, source.text[: place + _LOOK_ON])):
             if place < (statement[0].start_pos or 0):
                 try:
                     _feed(lark, "fragment", statement)
@@ -68,8 +70,31 @@ def parse(lark: Lark, source: Source, start: str, screen: Screen, split: Split) 
     return tree
 
 
+def _tokens(lark: Lark, start: str, text: str) -> Iterator[Token]:
+    """`Lark.lex` would build its lexer again."""
+    tokens: Iterator[Token] = lark.parse_interactive(text, start=start).lexer_thread.lex(None)  # type: ignore[no-untyped-call]
+    return tokens
+
+
+def _placing(build: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """`build`, which also notes where its node lies. Lark's own `propagate_positions` doubles the time to parse."""
+
+    def placed(children: list[Any]) -> Any:
+        node = build(children)
+        if children and not (node is children[0] and len(children) == 1) and isinstance(node, Tree):
+            # An inlined node passes through again with its brackets, which count for its parent alone.
+            fields = vars(node)
+            fields["start_pos"], fields["end_pos"] = extent = children[0].start_pos, children[-1].end_pos
+            fields.setdefault("extent", extent)
+        return node
+
+    return placed
+
+
 def _feed(lark: Lark, start: str, tokens: Iterable[Token]) -> Any:
     parser = lark.parse_interactive("", start=start)
+    settings = parser.parser_state.parse_conf
+    settings.callbacks = {rule: _placing(build) for rule, build in settings.callbacks.items()}
     feed, last = parser.parser_state.feed_token, None
     for last in tokens:
         feed(last)

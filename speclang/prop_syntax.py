@@ -16,7 +16,7 @@ _STATEMENTS = frozenset(
 
 
 def _grammar() -> Lark:
-    return grammar("prop.lark", ("start", "expression", "fragment"), propagate_positions=True)
+    return grammar("prop.lark", ("start", "expression", "fragment"))
 
 
 def reserved_words() -> set[str]:

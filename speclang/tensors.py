@@ -135,6 +135,8 @@ class TensorAlgebra:
         return shape
 
     def elementwise(self, operation: Callable[..., Any], operands: Sequence[Quantity], span: Span) -> Array:
+        if not any(operand.array.ndim for operand in operands):
+            return tensor([self._apply(operation, [operand.flat[0] for operand in operands], span)], ())
         shape = self._shape(operands, span)
         self.charge(0, span, foreseen=math.prod(shape) * len(operands))
         columns = [

@@ -17,6 +17,7 @@ from propc.speclang.spec import Spec
 from propc.speclang.vnnlib_cases import OutputSemantics, to_properties
 from propc.speclang.vnnlib_declarations import Declarations
 from propc.speclang.vnnlib_floats import meets_assertions, rounding_error
+from propc.speclang.vnnlib_runs import Disjuncts
 from propc.speclang.vnnlib_terms import Part, Terms
 
 _DEPTH_CHANGE = {"OPEN": 1, "CLOSE": -1}
@@ -28,18 +29,18 @@ def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -
         raise PropcError(f"output semantics must be `unsafe` or `safe`, not `{output_semantics}`")
     declarations, errors = Declarations(source), Errors()
     terms = Terms(source, declarations)
-    screen = partial(_screen, source, terms)
-    tree = parse(grammar("vnnlib.lark", ("start", "fragment")), source, "start", screen, _commands)
+    tree = parse(grammar("vnnlib.lark", ("start", "fragment")), source, "start", partial(_screen, source), _commands)
     written: list[Part] = []
-    assertions: list[Formula] = []
+    assertions: list[Formula | Disjuncts] = []
     for command in tree.children:
         try:
             if isinstance(command, Token) and command.type == "ASSERTED_BOUND_RUN":
                 written.append(command)
-                assertions.append(terms.bounds(command))
+                assertions.append(terms.formula(command))
             elif not isinstance(command, Token) and command.data == "assertion":
-                written.append(command.children[1])
-                assertions.append(terms.formula(written[-1]))
+                written.append(part := command.children[1])
+                is_run = isinstance(part, Token) and part.type == "BOUND_DISJUNCTION"
+                assertions.append(terms.runs.disjuncts(part) if is_run else terms.formula(part))
             else:
                 _declare(command, terms)
         except PropcError as error:
@@ -74,14 +75,12 @@ def _declare(command: Part, terms: Terms) -> None:
         declarations.version = int(command.children[1][1])
 
 
-def _screen(source: Source, terms: Terms, tokens: Iterable[Token], errors: Errors) -> Iterator[Token]:
+def _screen(source: Source, tokens: Iterable[Token], errors: Errors) -> Iterator[Token]:
     depth = 0
     for token in tokens:
         depth += _DEPTH_CHANGE.get(token.type, 0)
         if depth > MAX_NESTING:
             errors.add(LimitError(f"brackets nest deeper than the limit of {MAX_NESTING}", span_of(source, token)))
-        if token.type == "BOUND_CONJUNCTION":
-            terms.expect(token)
         yield token
 
 

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import filterfalse, islice
-from operator import itemgetter
+from itertools import count, filterfalse, islice
 
 import numpy as np
 from lark import Token
@@ -15,11 +14,21 @@ from lark import Token
 from propc.speclang.affine import FIRST_OUTPUT
 from propc.speclang.errors import LimitError, PropcError, Source, Span, did_you_mean
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
-from propc.speclang.numbers import Ints
+from propc.speclang.numbers import Ints, Rationals, exact_texts
 from propc.speclang.parsing import Node, span_of
 from propc.speclang.spec import ARITHMETICS, Arithmetic, Run, Signature, Tensor
 
 _SCALAR = re.compile(r"[XY]_[0-9]+")
+_CHARACTERS_PER_INPUT = 32  # Two bounds take more.
+
+
+def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """As VNN-LIB 2.0 writes them, in row-major order."""
+    names = [name]
+    for axis, size in enumerate(shape):
+        steps = [f"{',' if axis else '['}{index}{']' if axis == len(shape) - 1 else ''}" for index in range(size)]
+        names = [start + step for start in names for step in steps]
+    return names
 
 
 def span_within(source: Source, token: Token, word: str) -> Span:
@@ -34,7 +43,7 @@ class Declarations:
         self.version = 1
         self.arithmetic: Arithmetic | None = None
         self._scalars: dict[str, int] = {}
-        self._elements: dict[str, int] = {}  # Those met so far in runs of bounds.
+        self._elements: dict[str, int] = {}  # By the text that runs of bounds have for them.
         self._tensors: dict[str, tuple[int, tuple[int, ...]]] = {}  # First variable and shape.
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
@@ -55,8 +64,9 @@ class Declarations:
         if self.version != 1:
             raise self._error("VNN-LIB 2.0 declares variables in `declare-network` alone", token)
         before = len(self._scalars)
-        indices = np.fromstring(" ".join(names).replace("X_", "").replace("Y_", ""), np.int64, sep=" ")
-        is_output = np.frombuffer("".join(map(itemgetter(0), names)).encode(), "S1") == b"Y"
+        joined = " ".join(names).encode()
+        indices = np.fromstring(joined.translate(None, b"XY_"), np.int64, sep=" ")
+        is_output = np.frombuffer(joined.translate(None, b"_0123456789 "), "S1") == b"Y"
         if indices.max() >= MAX_TENSOR_SIZE:
             span = span_within(self._source, token, names[indices.argmax()])
             raise LimitError(f"a query may have at most {MAX_TENSOR_SIZE:,} inputs, and as many outputs", span)
@@ -110,6 +120,18 @@ class Declarations:
         if self.arithmetic not in (None, arithmetic):
             raise self._error(f"`{sort}` is mixed with `{self.arithmetic}`", sort, "use one type throughout")
         self.arithmetic = arithmetic
+        # Naming every element at once is far quicker than reading each name, if the text may well hold them all.
+        if shape and len(self._elements) + math.prod(shape) <= len(self._source.text) // _CHARACTERS_PER_INPUT:
+            self._elements.update(zip(element_names(str(name), shape), count(self._tensors[name][0])))
+
+    def typed(self, numbers: Rationals, span: Span) -> Rationals:
+        """In a query of floats, a literal stands for the nearest one."""
+        if self.arithmetic in (None, "real"):
+            return numbers
+        rounded = numbers.round_to_nearest(np.dtype(self.arithmetic).type)
+        if not np.isfinite(rounded).all():
+            raise PropcError(f"a number here is too large for {self.arithmetic}", span)
+        return Rationals.from_text(exact_texts(rounded))
 
     def variable(self, name: str, indices: str, span: Span) -> int:
         if name in self._scalars and not indices:
@@ -126,7 +148,7 @@ class Declarations:
     def variables(self, words: Sequence[str], run: Token) -> Ints:
         """The variables of a run of bounds."""
         with suppress(KeyError):
-            return np.fromiter(map(self._scalars.__getitem__, words), np.int64, len(words))
+            return np.fromiter(map((self._scalars or self._elements).__getitem__, words), np.int64, len(words))
         for word in filterfalse(self._elements.__contains__, words):
             name, bracket, rest = word.partition("[")
             try:

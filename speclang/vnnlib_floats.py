@@ -43,9 +43,7 @@ def meets_assertions(terms: Terms, assertions: Sequence[Part], dtype: FloatType,
 
     def truth(node: Part) -> bool:
         if isinstance(node, Token):
-            if node.type in ("TRUE", "FALSE"):
-                return node.type == "TRUE"
-            return holds(terms.bounds(node), list(map(Fraction, x)), list(map(Fraction, y)))
+            return holds(terms.formula(node), list(map(Fraction, x)), list(map(Fraction, y)))
         parts = node.children[1:-1]
         if node.data == "connective":
             return (all if parts[0] == "and" else any)(map(truth, parts[1:]))
