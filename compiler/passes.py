@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, fold, push_negations
+from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, children, fold, push_negations
 from propc.speclang.spec import Spec, Variant
 
 
@@ -25,7 +25,7 @@ class Simplifier:
                 return node if keep_bounds else self._junction(And, list(map(self._atom, node.atoms())))
             return self._junction(type(node), terms)
 
-        return fold([push_negations(formula)], combine)[0]
+        return fold([push_negations(formula)], combine)[0] if children(formula) else combine(formula, [])
 
     def _atom(self, atom: Atom) -> Formula:
         if atom.margin.terms:

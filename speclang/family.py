@@ -43,13 +43,18 @@ class Table:
     def row(self, member: int) -> Rationals:
         return Rationals.from_text([text for block in self.blocks for text in exact_texts(block[member])])
 
-    def datum(self, variable: int, member: int) -> Affine | None:
-        if variable < FIRST_DATUM:
-            return None
-        return Affine((), Fraction(self.columns[variable - FIRST_DATUM].item(member)))
+    def datum(self, variable: int, member: int) -> Fraction:
+        return Fraction(self.columns[variable - FIRST_DATUM].item(member))
 
     def fill(self, form: Affine, member: int) -> Affine:
-        return form.substituted(lambda variable: self.datum(variable, member)) if form.reads_data else form
+        """`form` with one member's data in place of the data variables."""
+        terms, constant = [], form.constant
+        for variable, coefficient in form.terms:
+            if variable < FIRST_DATUM:
+                terms.append((variable, coefficient))
+            else:
+                constant += coefficient * self.datum(variable, member)
+        return Affine(tuple(terms), constant)
 
     def groups(self, variables: Iterable[int], members: Ints) -> list[Ints]:
         """`members`, grouped by their values of the data `variables`."""

@@ -79,7 +79,7 @@ class Members:
         if self._fixed.isdisjoint(variables.flat):
             return Quantity(np.asarray(variables), is_index=data.is_index, holds="variables")
         scalars = [
-            self.table.datum(variable, self._group[0]) if variable in self._fixed else Affine.variable(variable)
-            for variable in variables.ravel().tolist()
+            self.table.fill(blank, self._group[0]) if blank.terms[0][0] in self._fixed else blank
+            for blank in map(Affine.variable, variables.ravel().tolist())
         ]
         return Quantity(tensor(scalars, data.shape[1:]), is_index=data.is_index)

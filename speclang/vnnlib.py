@@ -21,6 +21,7 @@ from propc.speclang.vnnlib_runs import Disjuncts
 from propc.speclang.vnnlib_terms import Part, Terms
 
 _DEPTH_CHANGE = {"OPEN": 1, "CLOSE": -1}
+_HOLD_COMMENTS = ("DECLARATION_RUN", "ASSERTED_BOUND_RUN", "BOUND_DISJUNCTION")
 
 
 def parse_vnnlib(source: Source, output_semantics: OutputSemantics = "unsafe") -> Spec:
@@ -81,6 +82,8 @@ def _screen(source: Source, tokens: Iterable[Token], errors: Errors) -> Iterator
         depth += _DEPTH_CHANGE.get(token.type, 0)
         if depth > MAX_NESTING:
             errors.add(LimitError(f"brackets nest deeper than the limit of {MAX_NESTING}", span_of(source, token)))
+        if token.type in _HOLD_COMMENTS and ";" in token:
+            token = token.update(value=re.sub(r";.*", lambda comment: " " * len(comment[0]), token))
         yield token
 
 

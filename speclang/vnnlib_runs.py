@@ -1,8 +1,7 @@
-"""Decodes the tokens that hold a whole run of plain bounds, into arrays."""
+"""Decodes the tokens that hold a whole run of plain bounds, into arrays. Their comments are blanked already."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,8 +20,8 @@ from propc.speclang.parsing import span_of
 from propc.speclang.vnnlib_declarations import Declarations, span_within
 
 _MOST_SPELLINGS = 256
-_CHUNK = 1 << 17  # Characters split at once, since words take several times the room of their text.
-_SAMPLE, _MOST_DISTINCT = 2048, 0.6  # With a larger share of distinct texts, looking for repeats does not pay.
+_CHUNK = 1 << 18  # Characters split at once, since words take several times the room of their text.
+_SAMPLE = 2048
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,29 +60,37 @@ class Runs:
         return self._decode(words[1::step], words[2::step], words[3::step], token)
 
     def disjuncts(self, token: Token) -> Disjuncts:
-        text = re.sub(r";.*", lambda comment: " " * len(comment[0]), token) if ";" in token else token
-        cuts = [text.index("(and")]
-        while (cut := text.find("(and", cuts[-1] + _CHUNK)) > 0:
+        cuts = [token.index("(and")]
+        while (cut := token.find("(and", cuts[-1] + _CHUNK)) > 0:
             cuts.append(cut)
+        repeats = _repeat(token[: 16 * _SAMPLE].split("("))
         parts, firsts, places, before = [], [], [], 0
-        for start, end in pairwise([*cuts, len(text) - 1]):
+        for start, end in pairwise([*cuts, len(token) - 1]):
             # A bracket opens either an `and` or a bound.
-            characters = np.frombuffer((chunk := text[start:end]).encode(), np.uint8)
+            characters = np.frombuffer((chunk := token[start:end]).encode(), np.uint8)
             brackets = np.flatnonzero(characters == ord("("))
             opens = np.flatnonzero(characters[brackets + 1] == ord("a"))
             firsts.append(before + opens - np.arange(len(opens)))
             places.append(start + brackets[opens])
-            pieces, picks = _without_repeats(chunk.replace("(and ", "").split("(")[1:])
-            words = " ".join(pieces).replace(")", " ").split()
-            parts.append(self._decode(words[::3], words[1::3], words[2::3], token).take(picks))
+            parts.append(self._conjunctions(chunk.replace("(and ", ""), token, repeats))
             before += len(parts[-1].variables)
         bounds = replace(Bounds.join(parts), span=parts[0].span)
         return Disjuncts(bounds, np.hstack([*firsts, before]), np.hstack([*places, end]) + (token.start_pos or 0))
 
+    def _conjunctions(self, text: str, token: Token, repeats: bool) -> Bounds:
+        """`text` holds bounds and closing brackets. If they repeat, each distinct bound is decoded once."""
+        picks: Ints | slice = slice(None)
+        if repeats:
+            pieces, picks = _distinct(text.split("(")[1:])
+            text = " ".join(pieces)
+        words = text.replace(")", " ").split()
+        return self._decode(words[::3], words[1::3], words[2::3], token).take(picks)
+
     def _decode(self, operators: list[str], names: list[str], numbers: list[str], token: Token) -> Bounds:
         variables, width = self._declarations.variables(names, token), len(operators[0])
         is_upper = np.frombuffer("".join(operators).encode(), "S1")[width - 2 :: width] == b"<"
-        (texts, picks), span = _without_repeats(numbers), span_of(self._source, token)
+        texts, picks = _distinct(numbers) if _repeat(numbers[:_SAMPLE]) else (numbers, slice(None))
+        span = span_of(self._source, token)
         values = self._declarations.typed(self._numbers(texts, token), span)[picks]
         for text in map(numbers.__getitem__, np.flatnonzero(variables >= FIRST_OUTPUT)[:_MOST_SPELLINGS].tolist()):
             if text[-1] == "0" or "e" in text:  # Any other prints as it was written.
@@ -105,11 +112,13 @@ class Runs:
         return values
 
 
-def _without_repeats(texts: list[str]) -> tuple[list[str], Ints | slice]:
-    """Fewer texts, and the picks that give `texts` again. Pixels and one-hot codes repeat a lot."""
-    sample = texts[-_SAMPLE:]
-    if len(set(sample)) > _MOST_DISTINCT * len(sample):
-        return texts, slice(None)
+def _repeat(sample: list[str]) -> bool:
+    """Whether so many are alike, as in pixels and one-hot codes, that it pays to look for them."""
+    return len(set(sample)) < 0.6 * len(sample)
+
+
+def _distinct(texts: list[str]) -> tuple[list[str], Ints]:
+    """The distinct texts, and the picks from them that give `texts` again."""
     places: dict[str, int] = defaultdict(count().__next__)
     picks = np.fromiter(map(places.__getitem__, texts), np.int64, len(texts))
     return list(places), picks

@@ -92,6 +92,15 @@ def test_elements_are_numbered_row_major_however_they_are_looked_up(load, paddin
     assert spec.matrices()["upper"][0, :24].tolist() == list(range(24))
 
 
+def test_comments_within_a_run_count_for_nothing(load):
+    lines = [*SCALARS.splitlines(), *(f"(assert (<= X_{i} {i}))" for i in range(3)), "(assert (<= Y_0 1))"]
+    text = " ; é (declare-const X_3 Real) (assert (<= X_0 -1))\n;\n".join(lines) + "; (assert (>= Y_1 0))"
+    assert meaning(load(text)) == meaning(load(token_by_token("".join(lines))))
+    with pytest.raises(propc.PropcError) as caught:
+        load(f"{SCALARS}(assert (<= X_7 1))\n; X_7 again\n(assert (<= X_0 1))")
+    assert caught.value.span.line == 6
+
+
 def test_many_small_disjuncts_take_little_memory(load):
     rows = np.random.default_rng(0).random((20_000, 2)).tolist()
     text = SCALARS + "(assert (or " + "\n".join(f"(and (>= X_0 {a}) (<= Y_0 {b}))" for a, b in rows) + "))"
