@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -66,12 +66,24 @@ class Table:
 
     def estimate(self, form: Affine) -> tuple[Floats, Floats]:
         """Each member's value of a form that reads only data, and a bound on its error."""
-        value = np.full(len(self.blocks[0]), float(checked(form.constant)))
-        size = np.abs(value)
-        for variable, coefficient in form.terms:
-            term = self.nearest_columns[variable - FIRST_DATUM] * np.float64(checked(coefficient))
-            value, size = value + term, size + np.abs(term)
-        return value, size * ((len(form.terms) + 4) * 2.0**-52) + 1e-290
+        values, errors = self.estimates([form], np.arange(len(self.blocks[0])))
+        return values[0], errors[0]
+
+    def estimates(self, forms: Sequence[Affine], members: Ints) -> tuple[Floats, Floats]:
+        """The same by form, for some members."""
+        counts = np.array([len(form.terms) for form in forms], np.int64)
+        values = np.repeat([[float(checked(form.constant))] for form in forms], len(members), axis=1)
+        sizes = np.abs(values)
+        for place in range(counts.max()):
+            rows = np.flatnonzero(counts > place)
+            terms = [forms[row].terms[place] for row in rows.tolist()]
+            columns = np.array(
+                [self.nearest_columns[variable - FIRST_DATUM][members] for variable, _ in terms], np.float64
+            )
+            columns *= np.array([[float(checked(coefficient))] for _, coefficient in terms])
+            values[rows] += columns
+            sizes[rows] += np.abs(columns)
+        return values, sizes * ((counts[:, None] + 4) * 2.0**-52) + 1e-290
 
 
 @dataclass(frozen=True, slots=True, eq=False)

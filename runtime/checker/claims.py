@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from propc.runtime.checker.logic import Logic, both_ways
+from propc.runtime.checker.logic import Logic, both_ways, conjunction_terms
 from propc.runtime.checker.regions import Box, Regions, equal_inputs
-from propc.speclang.formula import And, Bounds, Formula, Or, conjuncts
+from propc.speclang.formula import And, Bounds, Formula, Or
 from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Property
 
@@ -25,14 +25,14 @@ class Claim:
     def __init__(self, prop: Property, variant: int) -> None:
         self.property, self.variant, self.signature = prop, variant, prop.signature
         self.members = np.flatnonzero(prop.family.variant_of == variant) if prop.family else np.zeros(1, np.int64)
-        assumed = conjuncts(both_ways(And((prop.ranges, prop.variants[variant].assumption)))[0])
+        assumed = conjunction_terms(And((prop.ranges, prop.variants[variant].assumption)))
         if np.inf in prop.rounding_error:  # Not even the region is known then.
             assumed = ()
         self.shared = equal_inputs(assumed, prop.signature)
         self.regions = Regions(prop.signature, self.shared, prop.family.table if prop.family else None, self.members)
         self.boxes, self.conditions = self.regions.around(assumed)
 
-        required = conjuncts(both_ways(prop.variants[variant].requirement)[0])
+        required = conjunction_terms(prop.variants[variant].requirement)
         self.statements: list[Formula] = [
             part for term in required for part in (term.atoms() if isinstance(term, Bounds) else [term])
         ] or [And(())]

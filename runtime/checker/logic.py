@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from propc.speclang.affine import Affine
-from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, fold
+from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, conjuncts, fold
 from propc.speclang.numbers import Floats, Ints
 
 # An `or` is multiplied out over its `and`s while it stays this small. Past that, one branch must hold alone.
@@ -29,6 +29,21 @@ def both_ways(formula: Formula) -> tuple[Formula, Formula]:
         return _joined(own, (holds for holds, _ in terms)), _joined(dual, (fails for _, fails in terms))
 
     return fold([formula], combine)[0]
+
+
+def conjunction_terms(formula: Formula) -> tuple[Formula, ...]:
+    """The terms of the flattened formula. A region has thousands of plain ones, whose complements nobody needs."""
+    terms, pending = dict[Formula, None](), [formula]
+    seen: set[Formula] = set()
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, And):
+            pending += reversed(node.terms)
+        else:
+            terms |= dict.fromkeys([node] if isinstance(node, Atom | Bounds) else conjuncts(both_ways(node)[0]))
+    return tuple(terms)
 
 
 def _joined(kind: type[And] | type[Or], terms: Iterable[Formula]) -> Formula:

@@ -16,6 +16,8 @@ from propc.speclang.spec import Signature
 
 _MOST_BOXES, _MOST_ENDS = 4096, 1 << 23  # Past either, a product of unions gives way to a hull.
 
+_CHUNK_ENDS = 1 << 16
+
 
 class Box(NamedTuple):
     """It holds the points within `ends` that meet all `limits`, and `ends` are those limits rounded outward."""
@@ -84,7 +86,9 @@ class Regions:
                 return _Cover(list(boxes.values()), all(part.is_exact for part in parts))
             return None
 
-        return self._meet(list(zip(terms, fold(terms, combine), strict=True)))
+        compound: list[Formula] = [term for term in terms if isinstance(term, And | Or)]
+        covers = dict(zip(compound, fold(compound, combine), strict=True))
+        return self._meet([(term, covers.get(term)) for term in terms])
 
     def exact_ends(self, box: Box, member: int) -> dict[tuple[int, bool], tuple[Fraction, bool]]:
         """By input and whether it is the upper one: the tightest limit, and whether that is strict."""
@@ -127,12 +131,17 @@ class Regions:
             values = np.where(bounds.is_upper, mean - given, given - mean) / std - error
             places = bounds.is_upper.astype(np.int64), self._shared[bounds.variables]
             np.fmax.at(ends, places, np.where(np.isfinite(values), values, -np.inf)[:, None])
-        for atom in (limit for limit in limits if isinstance(limit, Atom) and limit.margin.reads_data):
-            own, rest = self.rewritten(atom.margin).split_data()
-            ((variable, weight),) = own.terms
-            values = np.subtract(*self.estimate(rest.scaled(-1 / abs(weight))))
-            end = ends[int(weight < 0), variable]
-            np.fmax(end, np.where(np.isfinite(values), values, -np.inf), out=end)
+        moving = [limit.margin for limit in limits if isinstance(limit, Atom) and limit.margin.reads_data]
+        room = max(1, _CHUNK_ENDS // len(self._members))
+        for start in range(0, len(moving), room):
+            assert self._table
+            forms = [self.rewritten(margin) for margin in moving[start : start + room]]
+            firsts = [form.terms[0] for form in forms]  # The one input, which comes before the data.
+            rests = [_over_weight(form) for form in forms]
+            rest, error = self._table.estimates(rests, self._members)
+            lowest = np.where(np.isfinite(-rest - error), -rest - error, -np.inf)
+            for (variable, weight), values in zip(firsts, lowest, strict=True):
+                np.fmax(end := ends[int(weight < 0), variable], values, out=end)
         ends[1] *= -1
         return ends
 
@@ -142,6 +151,12 @@ def _is_limit(leaf: Atom | Bounds) -> bool:
         return bool((leaf.variables < FIRST_OUTPUT).all())
     terms = leaf.margin.split_data()[0].terms
     return len(terms) == 1 and terms[0][0] < FIRST_OUTPUT
+
+
+def _over_weight(form: Affine) -> Affine:
+    """All but its first term, over the size of that term's weight."""
+    rest, weight = Affine(form.terms[1:], form.constant), form.terms[0][1]
+    return rest if weight in (1, -1) else rest.scaled(1 / abs(weight))
 
 
 def _tighter(a: Floats, b: Floats) -> Floats:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from propc.compiler.circuit import Circuit
 from propc.compiler.compiled import Case, CompiledProperty, CompiledSpec, Requirement
 from propc.compiler.fused import fuse, input_shape
 from propc.compiler.model import Model
@@ -39,7 +38,7 @@ def pose(prop: CompiledProperty, models: Models, vnnlib_version: int) -> Questio
     names = tuple(dict.fromkeys(run.model for run in prop.signature.runs))
     spec = CompiledSpec((replace(prop, cases=(Case(case.region, (together,)),)),), "real", names)
     fused = fuse(spec, models, _exported)
-    prove_head(fused.graph, Circuit.of(spec), "the fused graph", *fused.head_inputs)
+    prove_head(fused.graph, fused.circuit, "the fused graph", *fused.head_inputs)
     signature = Signature((Tensor("X", input_shape(fused.graph)),), (Tensor("Y", (1, 1)),), (Run(model=NETWORK),))
     query = format_query([replace(fused.queries[0], signature=signature)], vnnlib_version, "real")
     return Question(fused.graph.SerializeToString(), query.encode())
