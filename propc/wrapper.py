@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from propc.compiler.compiled import CompiledSpec
 from propc.compiler.storage import dump_spec
 from propc.compiler.system import Models
 from propc.progress import bar
@@ -21,7 +22,7 @@ from propc.runtime.bounds.propagation import method_named
 from propc.runtime.search.decide import Options
 from propc.runtime.training import checkpoints
 from propc.runtime.training.cells import BoxDataset, Cells, DatasetCells, Partition
-from propc.runtime.training.certification import certify_cells, refined
+from propc.runtime.training.certification import Certification, refined
 from propc.runtime.training.loop import Loader, Settings, TaskLoss, Trainer
 from propc.runtime.training.objective import Objective
 from propc.runtime.training.strategies import strategy_named
@@ -75,7 +76,7 @@ class PropertyModelWrapper:
         self._folder, self._interval = checkpoint_save_path, checkpoint_save_interval
 
         strategy = strategy_named(training_method, training_options or {})
-        cells, _, digest = self._cells(self._properties, property_dataset)
+        cells, _, compiled = self._cells(self._properties, property_dataset)
         objective = Objective(cells, strategy, self._settings.margin, self._settings.property_batch_size)
         optimiser = optimizer_func([p for p in model.parameters() if p.requires_grad], lr=self._settings.lr)
         scheduler = lr_scheduler_func(optimiser, **(lr_scheduler_kwargs or {})) if lr_scheduler_func else None
@@ -86,7 +87,7 @@ class PropertyModelWrapper:
         self._configuration = asdict(self._settings) | {
             "training_method": type(strategy),
             "training_options": asdict(strategy),
-            "properties": digest,
+            "properties": hashlib.sha256(dump_spec(compiled).encode()).hexdigest(),
             "model": [(name, str(w.dtype), list(w.shape)) for name, w in weights.items() if isinstance(w, Tensor)],
             "task_loss": [task_loss, getattr(task_loss, "reduction", None)],
             "optimizer_func": [type(optimiser), getattr(optimizer_func, "keywords", {})],
@@ -112,8 +113,10 @@ class PropertyModelWrapper:
     def selected_epoch(self) -> int | None:
         return self._trainer.best["epoch"] if self._is_selected and self._trainer.best else None
 
-    def _cells(self, properties: Sequence[Compilable], dataset: BoxDataset | None) -> tuple[Cells, Models, str]:
-        """Fresh cells on a fresh capture of the model, and a hash of the properties."""
+    def _cells(
+        self, properties: Sequence[Compilable], dataset: BoxDataset | None
+    ) -> tuple[Cells, Models, CompiledSpec]:
+        """Fresh cells on a fresh capture of the model, and the properties as one spec."""
         first, *others = (spec.compiled_for(self.verification_model, self._shape) for spec in properties)
         compiled = first.joined(others)
         models = Models(compiled, self.verification_model, self._shape)
@@ -121,7 +124,7 @@ class PropertyModelWrapper:
         if dataset is not None and (targets[1:] or compiled.properties[0].family):
             raise PropcError("a property data set goes with exactly one formula")
         cells = Partition(targets) if dataset is None else DatasetCells(targets[0], dataset)
-        return cells, models, hashlib.sha256(dump_spec(compiled).encode()).hexdigest()
+        return cells, models, compiled
 
     def train_model(
         self, train_loader: Loader, val_loader: Loader | None = None, end_epoch: int | None = None
@@ -219,7 +222,7 @@ class PropertyModelWrapper:
         specs = self._properties if properties is None else _listed(properties)
         asked = {spec.arithmetic for spec in specs}
         arithmetic = asked.pop() if len(asked) == 1 else None  # The model's own type covers every other.
-        cells, models, _ = self._cells(specs, dataset)
+        cells, models, compiled = self._cells(specs, dataset)
         chosen, size, trained = method_named(method), self._settings.property_batch_size, self._trainer.objective.cells
         if isinstance(cells, Partition):
             cells = Partition(
@@ -227,7 +230,8 @@ class PropertyModelWrapper:
             )
             cells = refined(cells, chosen, size, self._settings) if refine else cells
         options = Options(is_query=True, solver=solver, solver_files=results_path)
-        report = certify_cells(cells, models, chosen, size, timeout if complete else None, arithmetic, options)
+        compiled = replace(compiled, arithmetic=arithmetic, replay=None)
+        report = Certification(compiled, models, timeout if complete else None, options).report(cells, chosen, size)
         if results_path is not None:
             _make_folder(Path(results_path))
             write_atomically({Path(results_path, "report.json"): json.dumps(report, indent=1).encode()})

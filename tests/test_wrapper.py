@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 import propc
 from propc import And, Box, Or, PropertySpec
+from propc.runtime.training import cell_specs
+from propc.runtime.training.cells import Partition
 from propc.runtime.training.loop import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|Exp-IBP)")
@@ -327,3 +329,71 @@ def test_cells_are_certified_for_the_arithmetic_of_the_spec(load):
 
     assert report(arithmetic="real")["certified"] and "real" in report(arithmetic="real")["arithmetic"]
     assert not report()["certified"] and report()["minimum_lower_bound"] == 0.125
+
+
+def test_splits_are_replayed_in_runs_as_they_are_one_by_one():
+    specs = [PropertySpec(name, Y[0] > 0, [Box([0, 0], [1, 2]), Box([3, 3], [5, 4])]) for name in "ab"]
+    specs[1].formula = Or(Y[0] > 0, Y[1] > 0)
+    targets = propc.PropertyModelWrapper(dense(2, 2), (2,), specs, nn.MSELoss(), 1)._trainer.objective.cells.targets
+    boxes = [(k, *np.array(ends)) for k, own in enumerate(targets) for ends in zip(own.lower, own.upper, strict=True)]
+    random, splits = np.random.default_rng(0), []
+    for _ in range(300):
+        cell, axis = int(random.integers(len(boxes))), int(random.integers(2))
+        boxes.append(copy.deepcopy(boxes[cell]))
+        boxes[cell][2][axis] = boxes[-1][1][axis] = (boxes[cell][1][axis] + boxes[cell][2][axis]) / 2
+        splits.append((cell, axis))
+    cells = Partition(targets, splits)
+    assert cells.splits == splits
+    for k, draw in enumerate(cells.every()):
+        np.testing.assert_array_equal(np.stack([draw.lower, draw.upper], 1), [box[1:] for box in boxes if box[0] == k])
+
+    def sums(draw):
+        return (draw.lower + draw.upper).sum(axis=1) - 8
+
+    before = np.concatenate(list(map(sums, cells.every())))
+    assert cells.refine(before, Settings(split_count=100))
+    np.testing.assert_array_equal(cells.updated(before, sums), np.concatenate(list(map(sums, cells.every()))))
+    for bad in ([(4, 0)], [(0, 0), (5, 0)], [(-1, 0)], [(0, 2)], [(0, -1)], [(0.5, 0)]):
+        with pytest.raises(propc.PropcError, match="do not tile"):
+            Partition(targets, bad)
+
+
+@pytest.mark.parametrize("boxes", [[Box([0, 0], [1, 1])], [Box([0, 0], [0.25, 1]), Box([0.5, 0], [1, 1])]])
+def test_cells_that_leave_a_gap_certify_nothing(boxes, monkeypatch):
+    def without_the_right(cells):
+        return (draw.part(np.flatnonzero(draw.lower[:, 0] < 0.5)) for draw in cells._draws)
+
+    wrapper, _ = controller(spec=PropertySpec("p", Y[0] < 0.75, boxes), model=linear([1.0, 0.0]))
+    wrapper._trainer.objective.cells = Partition(wrapper._trainer.objective.cells.targets, [(0, 0)])
+    monkeypatch.setattr(Partition, "every", without_the_right)
+    report = wrapper.certify_properties()
+    assert (report["certified_fraction"], report["covered"], report["certified"]) == (1, False, False)
+
+
+@pytest.mark.parametrize(
+    "region",
+    [
+        "{ assume 0.1 <= x <= 0.7",
+        "{ assume x[0] == 0.1 and x[1] <= 0",
+        "{ assume x[0] == x[1]",
+        "{ assume x[0] + x[1] <= 0.1",
+        "{ assume x <= -0.3 or x >= 0.1",
+        "for i in range(3) { assume abs(x - i / 10) <= 0.1",
+    ],
+)
+@pytest.mark.parametrize("units", ["", "normalized(0.1, 0.3)"])
+def test_cells_are_seen_to_cover_their_region_without_another_search(load, region, units):
+    spec = load(f"input x[2] in [-1, 1] {units}\noutput y[1]\nproperty p {region}\nrequire y <= 9 }}")
+    wrapper, _ = controller(spec=spec, model=linear([1.0, 0.0]))
+    cells = Partition(wrapper._trainer.objective.cells.targets)
+    for _ in range(3):
+        cells.refine(np.zeros(len(cells)), Settings())
+    draws = list(map(cell_specs.stretched, cells.every()))
+    assert not len(cell_specs.uncovered_members(spec.compiled.properties[0], draws))
+    assert len(cell_specs.uncovered_members(spec.compiled.properties[0], [d.part(slice(1, None)) for d in draws])) == 1
+
+
+def test_each_of_two_boxes_that_touch_gets_its_own_witness():
+    spec = PropertySpec("p", And(Y[0] > 0.25, Y[0] < 1.75), [Box([0, 0], [1, 1]), Box([1, 0], [2, 1])])
+    cells = controller(spec=spec, model=linear([1.0, 0.0]))[0].certify_properties()["cells"]
+    assert [cell["witness"] for cell in cells] == [[0, 0], [2, 1]]

@@ -37,13 +37,18 @@ class _Cells:
 
 
 def find_gap(artifact: Artifact, effort: int) -> Box | None:
+    lo, hi = np.array([leaf.box.lo for leaf in artifact.leaves]), np.array([leaf.box.hi for leaf in artifact.leaves])
+    return gap_between(np.array([artifact.root.lo, artifact.root.hi]), lo, hi, effort)
+
+
+def gap_between(root: Floats, lo: Floats, hi: Floats, effort: int) -> Box | None:
     """A box in the root whose interior meets no leaf, or None if they cover it. It is flat only where the root is.
 
-    One step of `effort` compares a leaf with a cell in one coordinate.
+    `root` is its two ends, and `lo` and `hi` have a row for each leaf. One step of `effort` compares a leaf with a cell
+    in one coordinate.
     """
-    gap_lo, gap_hi = np.array(artifact.root.lo), np.array(artifact.root.hi)
-    lo = np.maximum([leaf.box.lo for leaf in artifact.leaves], gap_lo)
-    hi = np.minimum([leaf.box.hi for leaf in artifact.leaves], gap_hi)
+    gap_lo, gap_hi = root.copy()
+    lo, hi = np.maximum(lo, gap_lo), np.minimum(hi, gap_hi)
     meets_root = (lo <= hi).all(axis=1)
     lo, hi = lo[meets_root], hi[meets_root]
     if len(lo):

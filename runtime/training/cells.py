@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -40,9 +39,9 @@ class Partition:
         self._place_of = np.concatenate([np.arange(count) for count in counts])  # Within its target's draw.
         self._origin_of, self._depth_of = np.arange(sum(counts)), np.zeros(sum(counts), np.int64)
         self._draws = [Draw(target, target.lower, target.upper, target.member_of) for target in targets]
-        for split in splits:
-            self._split(*split)
-        self._weights = torch.from_numpy(0.5**self._depth_of)
+        self._weights = torch.ones(len(self), dtype=torch.float64)
+        for run in _independent_runs(splits, len(self)):
+            self._split(*np.array(run).T)
 
     def __len__(self) -> int:
         return len(self._depth_of)
@@ -58,21 +57,29 @@ class Partition:
 
     def refine(self, lowest: Floats, limits: Refinement) -> int:
         """Split the worst unresolved cells once, given each cell's `lowest` margin in the order of `every`."""
-        cells, before = np.argsort(self._target_of, kind="stable"), len(self.splits)
-        sizes = Counter(self._origin_of.tolist())
-        for cell in cells[np.argsort(lowest, kind="stable")][: np.count_nonzero(lowest <= 0)].tolist():
-            origin = int(self._origin_of[cell])
-            if len(self.splits) - before == limits.split_count:
+        cells = np.argsort(self._target_of, kind="stable")[np.argsort(lowest, kind="stable")]
+        cells = cells[: np.count_nonzero(lowest <= 0)]
+        room, chosen = limits.max_cells - np.bincount(self._origin_of), list[Split]()
+        for cell in cells[self._depth_of[cells] < limits.max_depth].tolist():
+            if len(chosen) == limits.split_count:
                 break
-            if (
-                self._depth_of[cell] < limits.max_depth
-                and sizes[origin] < limits.max_cells
-                and (axis := self._widest(cell)) >= 0
-            ):
-                self._split(cell, axis)
-                sizes[origin] += 1
-        self._weights = torch.from_numpy(0.5**self._depth_of)
-        return len(self.splits) - before
+            if room[self._origin_of[cell]] > 0 and (axis := self._widest(cell)) >= 0:
+                chosen.append((cell, axis))
+                room[self._origin_of[cell]] -= 1
+        if chosen:
+            self._split(*np.array(chosen).T)
+        return len(chosen)
+
+    def updated(self, lowest: Floats, bound: Callable[[Draw], Floats]) -> Floats:
+        """`lowest`, from before the last round of splitting, with a new `bound` on the cells that it made."""
+        before, by_cell = len(lowest), np.empty(len(self))
+        by_cell[np.argsort(self._target_of[:before], kind="stable")] = lowest
+        halved = [cell for cell, _ in self.splits[len(self.splits) - (len(self) - before) :]]
+        changed = np.array([*halved, *range(before, len(self))], np.int64)
+        for owner, draw in enumerate(self._draws):
+            if len(own := changed[self._target_of[changed] == owner]):
+                by_cell[own] = bound(draw.part(self._place_of[own]))
+        return by_cell[np.argsort(self._target_of, kind="stable")]
 
     def _widest(self, cell: int) -> int:
         """Relative to the original box, the first on ties, and -1 if no input can be halved."""
@@ -86,22 +93,40 @@ class Partition:
         shares = np.divide(draw.upper[place] - draw.lower[place], original, out=np.zeros_like(middle), where=can_split)
         return int(np.argmax(shares > shares.max() * (1 - 1e-9))) if can_split.any() else -1
 
-    def _split(self, cell: int, axis: int) -> None:
-        if not (0 <= cell < len(self) and 0 <= axis < self._draws[self._target_of[cell]].lower.shape[1]):
+    def _split(self, cells: Ints, axes: Ints) -> None:
+        """Each of the `cells`, which all differ."""
+        inputs = np.array([draw.lower.shape[1] for draw in self._draws])
+        is_known = cells.dtype.kind == "i" and cells.min() >= 0 and cells.max() < len(self)
+        if not (is_known and ((axes >= 0) & (axes < inputs[self._target_of[cells]])).all()):
             raise PropcError("the stored cells do not tile this spec's boxes")
-        owner, place = self._target_of[cell], self._place_of[cell]
-        grown = self._draws[owner].part(np.append(np.arange(len(self._draws[owner].lower)), place))
-        draw = self._draws[owner] = replace(grown, part_of=None)
-        draw.upper[place, axis] = draw.lower[-1, axis] = draw.lower[place, axis] / 2 + draw.upper[place, axis] / 2
-        self._depth_of[cell] += 1
-        self._target_of, self._place_of = (
-            np.append(self._target_of, owner),
-            np.append(self._place_of, len(draw.lower) - 1),
+        owners, new_places = self._target_of[cells], np.empty_like(cells)
+        for owner in np.unique(owners).tolist():
+            own, count = owners == owner, len(self._draws[owner].lower)
+            places, along = self._place_of[cells[own]], axes[own]
+            new_places[own] = count + np.arange(len(places))
+            grown = self._draws[owner].part(np.append(np.arange(count), places))
+            draw = self._draws[owner] = replace(grown, part_of=None)
+            middles = draw.lower[places, along] / 2 + draw.upper[places, along] / 2
+            draw.upper[places, along] = draw.lower[new_places[own], along] = middles
+        self._depth_of[cells] += 1
+        self._place_of = np.append(self._place_of, new_places)
+        self._target_of, self._origin_of, self._depth_of = (
+            np.append(column, column[cells]) for column in (self._target_of, self._origin_of, self._depth_of)
         )
-        self._origin_of, self._depth_of = (
-            np.append(column, column[cell]) for column in (self._origin_of, self._depth_of)
-        )
-        self.splits.append((cell, axis))
+        self._weights = torch.from_numpy(0.5**self._depth_of)
+        self.splits += zip(cells.tolist(), axes.tolist(), strict=True)
+
+
+def _independent_runs(splits: Sequence[Split], cells: int) -> Iterator[list[Split]]:
+    """Runs in which no split reads a cell that another of them makes, starting from this many `cells`."""
+    run: dict[int, int] = {}
+    for cell, axis in splits:
+        if run and (cell in run or cell >= cells):
+            yield list(run.items())
+            cells, run = cells + len(run), {}
+        run[cell] = axis
+    if run:
+        yield list(run.items())
 
 
 class BoxDataset(Protocol):

@@ -1,14 +1,14 @@
 """Certifies a trained module cell by cell: with fresh bounds, and then with the search if asked."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from propc.compiler.boxes import Box
-from propc.compiler.compiled import CompiledSpec, compile_spec
+from propc.compiler.compiled import CompiledProperty, CompiledSpec
 from propc.compiler.system import Models
 from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.propagation import Method
@@ -18,14 +18,14 @@ from propc.runtime.search.decide import Options
 from propc.runtime.search.outcomes import Progress, Verdict, worst
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.witness import Witnesses
+from propc.runtime.training import cell_specs
 from propc.runtime.training.cells import Cells, DatasetCells, Partition, Refinement
-from propc.runtime.training.targets import Engine, targets_of
+from propc.runtime.training.targets import Engine, only_members, targets_of
 from propc.runtime.training.views import Draw, View, sound_margins
-from propc.speclang.affine import FIRST_DATUM, Affine
-from propc.speclang.family import Family, Table
-from propc.speclang.formula import TRUE, And, Atom, Formula
+from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Floats, Ints
-from propc.speclang.spec import Arithmetic, Spec, Variant, scalings
+
+Json = dict[str, Any]
 
 _NOISE = 2.0**-46  # A float64 bound this close to zero, relative to its terms, may be zero.
 _CHECK_SECONDS = 60  # For each cell, at the most.
@@ -59,118 +59,149 @@ def _clearances(draw: Draw, margins: Floats) -> Floats:
 def refined(cells: Partition, method: Method, batch_size: int, limits: Refinement) -> Partition:
     """A copy, split until every cell is certified or at a limit."""
     cells, limits = Partition(cells.targets, cells.splits), replace(limits, split_count=1 << 30)
-    while True:
-        lowest = [_clearances(*part) for part in cell_margins(cells, method, batch_size)]
-        if not cells.refine(np.concatenate(lowest), limits):
-            return cells
+
+    def clearances(draw: Draw) -> Floats:
+        return _clearances(draw, sound_margins(draw, method, batch_size, _FLOAT64))
+
+    lowest = np.concatenate(list(map(clearances, cells.every())))
+    while cells.refine(lowest, limits):
+        lowest = cells.updated(lowest, clearances)
+    return cells
 
 
-def _search(spec: CompiledSpec, models: Models, timeout: float, options: Options) -> list[list[Verdict]]:
-    progress: list[Progress] = []
-    deadline = Deadline(timeout)
-    deadline.run(lambda: decide_and_hand_over(spec, models, progress, deadline, options))
-    return [entry.verdicts for entry in progress] or [[]] * spec.properties[0].member_count
+@dataclass(frozen=True)
+class Certification:
+    """With a `timeout`, the search gets that long for each cell that its bounds leave open."""
+
+    spec: CompiledSpec
+    models: Models
+    timeout: float | None
+    options: Options
+
+    def report(self, own: Cells, method: Method, batch_size: int) -> Json:
+        """The spec is certified once the checker has accepted a proof on each cell, and they cover its regions."""
+        cells, draws, lowest, checked = list[Json](), list[Draw](), np.inf, self.spec.arithmetic
+        is_dataset = isinstance(own, DatasetCells)
+        for draw, margins in cell_margins(own, method, batch_size):
+            lowest = min(lowest, float(np.nan_to_num(margins, nan=-np.inf).min()))
+            for model in draw.target.system.models:
+                if isinstance(model, TorchModel):
+                    model.check_certifiable()
+            checked = checked or ("float32" if draw.target.system.net.dtype == np.float32 else "float64")
+            batch = _Batch(self, draw, is_dataset)
+            cells += batch.decided(margins)
+            draws += [] if is_dataset else [batch.claimed]
+        count = sum(cell["outcome"] == "certified" for cell in cells)
+        covered = (is_dataset or self._is_covered(draws)) if count == len(cells) else None
+        return {
+            "certified": bool(covered),
+            "covered": covered,
+            "method": method,
+            "arithmetic": f"the lower bounds are floating-point; certified cells are checked for {checked} arithmetic",
+            "certified_count": count,
+            "total_boxes": len(cells),
+            "certified_fraction": count / len(cells),
+            "minimum_lower_bound": lowest,
+            "cells": cells,
+        }
+
+    def _is_covered(self, draws: list[Draw]) -> bool:
+        """The checker may draw wider boxes than the cells fill. Such a member needs a proof on its whole region."""
+        for prop in self.spec.properties:
+            members = cell_specs.uncovered_members(prop, draws)
+            if len(self.proved(prop, members, _CHECK_SECONDS * len(members))) < len(members):
+                return False
+        return True
+
+    def search(self, prop: CompiledProperty, members: Ints, seconds: float, options: Options) -> list[list[Verdict]]:
+        spec, deadline = (
+            CompiledSpec((only_members(prop, members),), self.spec.arithmetic, self.spec.models),
+            Deadline(seconds),
+        )
+        progress: list[Progress] = []
+        deadline.run(lambda: decide_and_hand_over(spec, self.models, progress, deadline, options))
+        return [entry.verdicts for entry in progress] or [[]] * len(members)
+
+    def proved(self, prop: CompiledProperty, members: Ints, seconds: float) -> list[int]:
+        """Those of the `members` for which the checker accepts a proof."""
+        found = self.search(prop, members, seconds, Options(is_query=True)) if len(members) else []
+        outcomes = (worst(verdict.outcome for verdict in verdicts) for verdicts in found)
+        return [member for member, outcome in zip(members.tolist(), outcomes, strict=True) if outcome == "certified"]
 
 
-def _left_open(spec: CompiledSpec, models: Models, timeout: float | None, options: Options) -> dict[str, Any]:
-    """On one cell that its bounds do not prove. With a `timeout`, the search decides it."""
-    if timeout is None:
-        found = _witness_at_a_glance(spec, models)
-        return {"outcome": "violated" if found else "unknown", "decided_by": "bounds", "witness": found}
-    (verdicts,) = _search(spec, models, timeout, options)
-    witness = next((verdict.witness.model_input.tolist() for verdict in verdicts if verdict.witness), None)
-    cell: dict[str, Any] = {"outcome": worst(v.outcome for v in verdicts), "decided_by": "search", "witness": witness}
-    if said := next((verdict.outside for verdict in verdicts if verdict.outside), None):
-        cell["solver"] = {"name": said.solver, "answer": said.answer, "reason": said.reason}
-        cell["solver"] |= {"graph_sha256": said.graph_sha256, "folder": said.folder and str(said.folder)}
-    return cell
+class _Batch:
+    """The cells of one draw. A data set's cells take the place of the region's boxes."""
 
+    def __init__(self, run: Certification, draw: Draw, is_dataset: bool) -> None:
+        self._run, self._draw, self._is_dataset, self._property = run, draw, is_dataset, draw.target.property
+        self.claimed = draw if is_dataset else cell_specs.stretched(draw)
+        self._members = draw.target.members[draw.members].tolist()
+        self._problem: tuple[int, Problem | None] = -1, None
 
-def _on_cells(draw: Draw, is_own_box: bool, arithmetic: Arithmetic | None) -> CompiledSpec:
-    """A family with a member for each of the cells: the property on the part of its region that lies in the cell,
-    or on the cell alone if that `is_own_box`.
-    """
-    compiled, shared = draw.target.property, draw.target.system.shared
-    prop, members = compiled.statement, draw.target.members[draw.members]
-    blocks = [block[members] for block in prop.family.table.blocks] if prop.family else []
-    first, limits = FIRST_DATUM + sum(block.shape[1] for block in blocks), list[Formula]()
-    for variable, (mean, std) in enumerate(scalings(prop.signature.inputs)):
-        seen = (Affine.variable(variable) - Affine((), mean)).scaled(1 / std)
-        lower, upper = (Affine.variable(first + variable + side * len(shared)) for side in (0, 1))
-        limits += [Atom(seen - lower, strict=False), Atom(upper - seen, strict=False)]
-    variants = []
-    for variant, case in zip(prop.variants, compiled.cases, strict=True):
-        anywhere = replace(case.region, boxes=(Box.meeting([], len(shared)),))
-        assumed = anywhere.formula() if is_own_box else And((prop.ranges, variant.assumption))
-        variants.append(Variant(And((assumed, *limits)), variant.requirement))
-    table = Table((*blocks, np.hstack([draw.lower[:, shared], draw.upper[:, shared]])))
-    family = Family(table, prop.family.variant_of[members] if prop.family else 0 * members)
-    return compile_spec(Spec((replace(prop, variants=tuple(variants), ranges=TRUE, family=family),), arithmetic))
+    @cached_property
+    def _exact(self) -> CompiledProperty:
+        """A member for each cell, in which a witness is one for the spec."""
+        assumed = (cell_specs.without_boxes if self._is_dataset else cell_specs.as_written)(self._property)
+        return cell_specs.family_on(self.claimed, assumed)
 
+    @cached_property
+    def _for_proofs(self) -> CompiledProperty:
+        assumed = cell_specs.for_proofs(self._property)
+        if self._is_dataset or TRUE not in assumed:
+            return self._exact
+        return cell_specs.family_on(self.claimed, assumed)
 
-def _only(spec: CompiledSpec, places: Ints) -> CompiledSpec:
-    (prop,) = spec.properties
-    assert prop.family
-    family = Family(Table(tuple(block[places] for block in prop.family.table.blocks)), prop.family.variant_of[places])
-    return replace(spec, properties=(replace(prop, family=family, source=replace(prop.statement, family=family)),))
+    def _proved(self, places: Ints, seconds: float, means: str) -> dict[int, Json]:
+        proved = self._run.proved(self._for_proofs, places, seconds) if len(places) else []
+        return {place: {"outcome": "certified", "decided_by": means, "witness": None} for place in proved}
 
+    def decided(self, margins: Floats) -> Iterator[Json]:
+        run, draw = self._run, self._draw
+        is_clear = _clearances(draw, margins) > 0
+        known = self._proved(np.flatnonzero(is_clear), _CHECK_SECONDS * int(is_clear.sum()), "bounds")
+        if run.timeout is not None and np.count_nonzero(~is_clear) > 1:
+            # Most are easy, and one search for them all shares its setting up.
+            known |= self._proved(np.flatnonzero(~is_clear), run.timeout, "search")
+        lower, upper = (end[:, draw.target.system.shared].tolist() for end in (draw.lower, draw.upper))
+        for place, (member, row) in enumerate(zip(self._members, margins.tolist(), strict=True)):
+            cell = {"property": self._property.member_name(member), "lower": lower[place], "upper": upper[place]}
+            cell |= {"lower_bounds": row, "graph": "the module's own operations"}
+            yield cell | (known.get(place) or self._left_open(place))
 
-def _checked(spec: CompiledSpec, places: Ints, models: Models) -> set[int]:
-    """Those of the members at `places` for which the checker accepts a proof."""
-    if not len(places):
-        return set()
-    found = _search(_only(spec, places), models, _CHECK_SECONDS * len(places), Options(is_query=True))
-    outcomes = (worst(verdict.outcome for verdict in verdicts) for verdicts in found)
-    return {place for place, outcome in zip(places.tolist(), outcomes, strict=True) if outcome == "certified"}
+    def _left_open(self, place: int) -> Json:
+        run = self._run
+        if run.timeout is None:
+            found = self._witness_at_a_glance(place)
+            return {"outcome": "violated" if found else "unknown", "decided_by": "bounds", "witness": found}
+        (verdicts,) = run.search(self._exact, np.array([place]), run.timeout, run.options)
+        witness = next((verdict.witness.model_input.tolist() for verdict in verdicts if verdict.witness), None)
+        cell: Json = {"outcome": worst(v.outcome for v in verdicts), "decided_by": "search", "witness": witness}
+        if said := next((verdict.outside for verdict in verdicts if verdict.outside), None):
+            cell["solver"] = {"name": said.solver, "answer": said.answer, "reason": said.reason}
+            cell["solver"] |= {"graph_sha256": said.graph_sha256, "folder": said.folder and str(said.folder)}
+        return cell
 
+    def _problem_around(self, place: int) -> Problem | None:
+        """The last one is kept, as a member may have many cells."""
+        prop, member = (self._exact, place) if self._is_dataset else (self._property, self._members[place])
+        if self._problem[0] != member:
+            plain = prop.member(member)
+            self._problem = (
+                member,
+                Problem(self._run.spec, plain, self._run.models) if plain.cases[0].region.boxes else None,
+            )
+        return self._problem[1]
 
-def _witness_at_a_glance(spec: CompiledSpec, models: Models) -> list[float] | None:
-    prop = spec.properties[0].member(0)
-    if not prop.cases[0].region.boxes:
+    def _witness_at_a_glance(self, place: int) -> list[float] | None:
+        """At the cell's middle, or at one of two corners."""
+        if not (problem := self._problem_around(place)):
+            return None
+        lower, upper, witnesses = self._draw.lower[place], self._draw.upper[place], Witnesses(problem)
+        points = np.array([lower / 2 + upper / 2, lower, upper])
+        (box,), rounded = problem.nearest_boxes(points[:1]).tolist(), points.astype(problem.system.dtype)
+        inward = np.nextafter(rounded, np.where(rounded < lower, np.inf, -np.inf).astype(rounded.dtype))
+        for point in np.where((rounded < lower) | (rounded > upper), inward, rounded):
+            witnesses.replay(point, box)
+            if witnesses.found:
+                return list(next(iter(witnesses.found.values())).model_input.tolist())
         return None
-    problem = Problem(spec, prop, models)
-    witnesses = Witnesses(problem)
-    for point in ((problem.lower[0] + problem.upper[0]) / 2, problem.lower[0], problem.upper[0]):
-        witnesses.replay(point, 0)
-    return next((witness.model_input.tolist() for witness in witnesses.found.values()), None)
-
-
-def certify_cells(
-    own: Cells,
-    models: Models,
-    method: Method,
-    batch_size: int,
-    timeout: float | None,
-    arithmetic: Arithmetic | None,
-    options: Options,
-) -> dict[str, Any]:
-    """A cell whose bounds are positive counts as certified once the checker has accepted a proof on it."""
-    cells, lowest, is_dataset, covered = [], np.inf, isinstance(own, DatasetCells), arithmetic
-    for draw, margins in cell_margins(own, method, batch_size):
-        lowest, target = min(lowest, float(np.nan_to_num(margins, nan=-np.inf).min())), draw.target
-        for model in target.system.models:
-            if isinstance(model, TorchModel):
-                model.check_certifiable()
-        covered = covered or ("float32" if target.system.net.dtype == np.float32 else "float64")
-        spec = _on_cells(draw, is_dataset, arithmetic)
-        proved = _checked(spec, np.flatnonzero(_clearances(draw, margins) > 0), models)
-        for place, row in enumerate(margins):
-            ends = (end[place, target.system.shared].tolist() for end in (draw.lower, draw.upper))
-            cell: dict[str, Any] = {"property": target.property.member_name(int(target.members[draw.members[place]]))}
-            cell |= dict(zip(("lower", "upper"), ends, strict=True)) | {"lower_bounds": row.tolist()}
-            cell |= {"graph": "the module's own operations"}
-            if place in proved:
-                cells.append(cell | {"outcome": "certified", "decided_by": "bounds", "witness": None})
-            else:
-                cells.append(cell | _left_open(_only(spec, np.array([place])), models, timeout, options))
-    count = sum(cell["outcome"] == "certified" for cell in cells)
-    return {
-        "certified": count == len(cells),
-        "method": method,
-        "arithmetic": f"the lower bounds are floating-point; certified cells are checked for {covered} arithmetic",
-        "certified_count": count,
-        "total_boxes": len(cells),
-        "certified_fraction": count / len(cells),
-        "minimum_lower_bound": lowest,
-        "cells": cells,
-    }

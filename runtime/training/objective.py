@@ -25,17 +25,19 @@ class Objective:
             parts.append(part if len(draws) == 1 else part * (len(draw.lower) / count))
         return sum(parts[1:], parts[0])
 
-    def lowest_margins(self) -> Floats:
-        """By cell: a sound lower bound on its worst margin."""
-        method = self.strategy.diagnostic_method
-        lowest = np.concatenate([sound_margins(draw, method, self.batch_size).min(1) for draw in self.cells.every()])
+    def _lowest(self, draw: Draw) -> Floats:
+        lowest: Floats = sound_margins(draw, self.strategy.diagnostic_method, self.batch_size).min(1)
         if not np.isfinite(lowest).all():
             raise PropcError("a bound is not finite", hint="lower the learning rate, or set `gradient_clip`")
         return lowest
 
+    def lowest_margins(self) -> Floats:
+        """By cell: a sound lower bound on its worst margin."""
+        return np.concatenate(list(map(self._lowest, self.cells.every())))
+
     def refine(self, limits: Refinement) -> Floats:
         """One round of splitting. Returns the lowest margins afterwards."""
         lowest = self.lowest_margins()
-        return (
-            self.lowest_margins() if isinstance(self.cells, Partition) and self.cells.refine(lowest, limits) else lowest
-        )
+        if isinstance(self.cells, Partition) and self.cells.refine(lowest, limits):
+            return self.cells.updated(lowest, self._lowest)
+        return lowest

@@ -142,7 +142,7 @@ def targets_of(spec: CompiledSpec, models: Models, engine: Engine, *, in_model_u
         _check_regions(prop, regions)
         groups: dict[tuple[Gates, System], dict[int, Circuit]] = defaultdict(dict)
         for number, case in enumerate(prop.cases):
-            circuit = Circuit.of(CompiledSpec((_only(prop, number),), None, ()))
+            circuit = Circuit.of(CompiledSpec((_only_case(prop, number),), None, ()))
             groups[circuit.gates, models.system(prop.signature, case.region.shared)][number] = circuit
         for (_, system), cases in groups.items():
             target = Target(prop, cases, system, engine)
@@ -160,12 +160,19 @@ def _members(prop: CompiledProperty, case: int) -> Ints:
     return np.flatnonzero(prop.family.variant_of == case) if prop.family else np.zeros(1, np.int64)
 
 
-def _only(prop: CompiledProperty, case: int) -> CompiledProperty:
+def only_members(prop: CompiledProperty, members: Ints) -> CompiledProperty:
     if prop.family is None:
         return prop
-    members = _members(prop, case)
-    table = Table(tuple(block[members] for block in prop.family.table.blocks))
-    return replace(prop, cases=(prop.cases[case],), family=Family(table, np.zeros(len(members), np.int64)))
+    family = Family(Table(tuple(block[members] for block in prop.family.table.blocks)), prop.family.variant_of[members])
+    return replace(prop, family=family, source=replace(prop.statement, family=family))
+
+
+def _only_case(prop: CompiledProperty, case: int) -> CompiledProperty:
+    if not (family := only_members(prop, _members(prop, case)).family):
+        return prop
+    return replace(
+        prop, cases=(prop.cases[case],), family=replace(family, variant_of=0 * family.variant_of), source=None
+    )
 
 
 def _in_model_units(prop: CompiledProperty) -> CompiledProperty:
