@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from helpers import ROOT, cli
 
+from propc.runtime.leaves import artifact as reading
 from propc.runtime.leaves.artifact import FORMAT, Box, read_artifact, sample_artifact
 from propc.runtime.leaves.convert import convert, write_artifact
+from propc.runtime.leaves.fields import Field
 from propc.runtime.leaves.leaf_check import check_leaves, margins_agree
 from propc.runtime.leaves.verdict import CHECKERS
 from propc.speclang.errors import PropcError
@@ -304,3 +306,15 @@ def test_arrays_are_written_exactly(tmp_path):
         write_artifact(path, (ends[0], ends[2]), ends, ends[1:], [[1], [2]], 0)
     with pytest.raises(PropcError, match="may hold only"):
         convert({**LEAF, "lb": object()}, path)
+
+
+def test_leaves_read_in_bulk_are_those_read_one_by_one():
+    random, taken = np.random.default_rng(0), 0
+    odd = [None, True, -1, 2, 0.5, "1", math.inf, math.nan, {}, [], [2], [2, 2], [0, True], [[1], [1]], [0, math.inf]]
+    for _ in range(1000):
+        leaves = [artifact()["leaves"][0], dict(LEAF)]
+        leaves[random.integers(2)][random.choice([*leaves[0], "center"])] = odd[random.integers(len(odd))]
+        if (bulk := reading._plain_leaves(leaves := leaves[random.integers(2) :], 2)) is not None:
+            assert repr(bulk) == repr(tuple(reading._leaf(Field(leaf, ""), 2) for leaf in leaves))
+            taken += 1
+    assert 100 < taken < 900

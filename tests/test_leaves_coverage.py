@@ -95,3 +95,23 @@ def test_slivers_of_overlap_in_many_dimensions_stay_cheap():
     margin, inset = (hi - lo) / 100, np.random.default_rng(0).uniform(0, 0.01, (3, 3000))
     lo, hi = np.vstack([lo - margin, inset]), np.vstack([hi + margin, 1 - inset])
     assert gap_in(root, lo, hi, effort=COVERAGE_EFFORT // 20) is None
+
+
+def with_rims(count, size, share, seed=0):
+    root, lo, hi = search_tree(count, size, seed)
+    below, above = (hi - lo) * np.random.default_rng(seed).uniform(0, share, (2, count, size))
+    return root, lo - below, hi + above
+
+
+def test_leaves_that_overlap_at_their_rims_cost_about_as_much_as_a_tiling():
+    assert gap_in(*with_rims(10_000, 5, 0.05), effort=2_000_000) is None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_pass_over_cores_changes_no_answer(seed, monkeypatch):
+    root, lo, hi = with_rims(60, 2 + seed % 3, (0.01, 0.1, 0.4)[seed // 10], seed)
+    hi[seed, 0] -= (hi - lo)[seed, 0] * (seed % 2) * 0.2
+    gap = gap_in(root, lo, hi)
+    assert gap is None or not is_covered(np.array(inner_point(gap), float), lo, hi)
+    monkeypatch.setattr(coverage, "_cores", lambda *_: None)
+    assert (gap is None) == (gap_in(root, lo, hi) is None)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from propc.cli.options import ARITHMETIC, FILE, SEMANTICS, UNDECIDED, VIOLATED, Opener, named_values, takes_spec
+from propc.cli.options import FILE, UNDECIDED, VIOLATED, Opener, spec_options, takes_spec
 from propc.runtime.leaves.verdict import (
     ALPHA_BETA_NODE,
     CHECKERS,
@@ -64,11 +64,7 @@ def _refuse_unread_options(kind: str, has_network: bool) -> None:
 )
 @click.option("--model", type=FILE, help="The ONNX network, to recompute the bounds.")
 @click.option("--spec", type=FILE, help="What the leaves bound, or a bound certificate's input box.")
-@click.option("-D", "defines", multiple=True, callback=named_values, metavar="NAME=VALUE", help="Set a `param`.")
-@click.option("--data", multiple=True, callback=named_values, metavar="NAME=FILE", help="Bind `data` to a file.")
-@click.option("--property", "properties", multiple=True, metavar="NAME", help="Take this property.")
-@ARITHMETIC
-@SEMANTICS
+@spec_options
 @click.option("--node", help="For ibp-output: a node's number or tensor name, if not the model's output.")
 @click.option("--splits", type=click.IntRange(0), default=0, help="For ibp-output: how often to halve the input.")
 def check(file: Path | None, kind: str, coverage: bool, effort: int, **network: Any) -> None:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from propc.runtime.leaves.fields import Field, read_json
 from propc.speclang.files import StrPath
 
 FORMAT = "abcrown_leaf_artifact_v0_1"
+_LEAF_KEYS = {"lo", "hi", "lb", "threshold", "witness_idx", "witness_margin"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +74,31 @@ def _leaf(field: Field, size: int) -> Leaf:
     box, lb = endpoint_box(field, size), field["lb"].numbers()
     threshold = field["threshold"].numbers(len(lb))
     index, margin = field.optional("witness_idx"), field.optional("witness_margin")
-    field.require_finite_besides("lo", "hi", "lb", "threshold", "witness_idx", "witness_margin")
+    field.require_finite_besides(*_LEAF_KEYS)
     return Leaf(box, lb, threshold, index.natural() if index else None, margin.number() if margin else None)
+
+
+def _plain_leaves(values: Any, size: int) -> tuple[Leaf, ...] | None:
+    """What `_leaf` gives for each, read in bulk. None unless all are well-formed and alike."""
+    try:
+        if type(values) is not list or not all(type(leaf) is dict and leaf.keys() <= _LEAF_KEYS for leaf in values):
+            return None
+        columns = [[leaf[key] for leaf in values] for key in ("lo", "hi", "lb", "threshold")]
+        indices, margins = ([leaf.get(key) for leaf in values] for key in ("witness_idx", "witness_margin"))
+        given = [margin for margin in margins if margin is not None]
+        rows = list(chain(*columns, [given]))
+        if set(map(type, rows)) != {list} or not set(map(type, chain.from_iterable(rows))) <= {int, float}:
+            return None
+        lo, hi, lb, threshold, _ = arrays = [np.array(column, np.float64) for column in (*columns, given)]
+    except (KeyError, ValueError):
+        return None
+    is_shaped = lo.shape == hi.shape == (len(values), size) and lb.shape == threshold.shape
+    if not (is_shaped and all(np.isfinite(array).all() for array in arrays) and (lo <= hi).all()):
+        return None
+    if not all(index is None or (type(index) is int and index >= 0) for index in indices):
+        return None
+    margins = [margin if margin is None else float(margin) for margin in margins]
+    return tuple(map(Leaf, map(Box, lo.tolist(), hi.tolist()), lb.tolist(), threshold.tolist(), indices, margins))
 
 
 def parse_artifact(top: Field) -> Artifact:
@@ -83,7 +110,8 @@ def parse_artifact(top: Field) -> Artifact:
     root = endpoint_box(top["root"], size)
     top["root"].require_finite_besides("lo", "hi")
     top.require_finite_besides("format", "input_dim", "root", "leaves")
-    return Artifact(root, tuple(_leaf(field, size) for field in leaf_fields(top["leaves"])))
+    leaves = _plain_leaves(top["leaves"].value, size)
+    return Artifact(root, leaves or tuple(_leaf(field, size) for field in leaf_fields(top["leaves"])))
 
 
 def read_artifact(path: StrPath) -> Artifact:

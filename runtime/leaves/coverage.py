@@ -2,12 +2,19 @@
 
 Cells are cut along leaves' faces until each lies in one leaf or meets none. Only the order of endpoints decides, so
 no rounding can. A finite union of closed boxes is closed, so leaves without volume never complete a cover.
+
+Where leaves overlap only at their rims, a first pass drops each leaf from the cells that its core misses. That can
+only leave holes, which are then cut again with every leaf.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
@@ -16,6 +23,11 @@ from propc.speclang.numbers import Array, Bools, Floats, Ints, format_number
 
 _BATCH_STEPS = 1 << 17
 _STEPS_PER_BATCH = 2000  # NumPy's fixed cost, so that effort follows time.
+_COMPARISONS_PER_STEP = 64  # Of plain ones along an array, likewise.
+_RIMS = (2.0**-20, *2.0 ** np.arange(-7, -1.4, 0.5))  # As shares of a leaf's width.
+_FEWEST_FOR_CORES = 16
+
+Ends = tuple[Array, Array]  # Lower and upper, as places in the sorted endpoints.
 
 
 class OutOfEffort(Exception):
@@ -64,37 +76,85 @@ def gap_between(root: Floats, lo: Floats, hi: Floats, effort: int) -> Box | None
     return Box(gap_lo.tolist(), gap_hi.tolist())
 
 
-def _empty_cell(ranks: Array, values: Floats, effort: int) -> tuple[Array, Array] | None:
+def _empty_cell(ranks: Array, values: Floats, effort: int) -> Ends | None:
     """The rows of `ranks` are the root's ends, the leaves' lower ends and their upper ends, as places in `values`."""
-    (root_lo, root_hi), (lows, highs) = ranks[:2], np.split(ranks[2:], 2)
-    waiting = [_Cells(root_lo[None], root_hi[None], np.zeros(len(lows), np.int64), np.arange(len(lows)))]
-    while waiting:
-        cells = waiting.pop()
-        count, steps = len(cells.lo), len(cells.leaf) * len(root_lo)
-        if count > 1 and steps > _BATCH_STEPS:
-            first = np.arange(count) < count // 2
-            waiting += [cells.only(~first), cells.only(first)]
-            continue
-        effort -= steps + _STEPS_PER_BATCH
-        if effort < 0:
-            raise OutOfEffort
-        cell_lo, cell_hi = cells.lo[cells.cell], cells.hi[cells.cell]
-        lo, hi = np.maximum(lows[cells.leaf], cell_lo), np.minimum(highs[cells.leaf], cell_hi)
-        meets = (lo < hi).all(axis=1)
-        for empty in np.flatnonzero(np.bincount(cells.cell[meets], minlength=count) == 0):
-            return cells.lo[empty], cells.hi[empty]
-        is_open = np.ones(count, np.bool_)
-        is_open[cells.cell[((lo == cell_lo) & (hi == cell_hi)).all(axis=1)]] = False
-        if is_open.any():
-            kept = meets & is_open[cells.cell]
-            remaining = _Cells(cells.lo, cells.hi, cells.cell[kept], cells.leaf[kept]).only(is_open)
-            waiting.append(_halves(remaining, lo[kept], hi[kept], values))
+    count = len(ranks) // 2 - 1
+    root = _Cells(ranks[:1], ranks[1:2], np.zeros(count, np.int64), np.arange(count))
+    if cores := _cores(ranks[2 : 2 + count], ranks[2 + count :], values):
+        # A tiling takes about one step for each end and level of its tree. The first pass may take a few times that.
+        cutter = _Cutter(ranks, values, min(effort, 2 * (ranks.size + 50 * _STEPS_PER_BATCH) * count.bit_length()))
+        with suppress(OutOfEffort):
+            return cutter.first_hole(cutter.with_every_leaf(*holes) for holes in cutter.holes(root, cores))
+    return _Cutter(ranks, values, effort).first_hole([root])
+
+
+def _cores(lows: Array, highs: Array, values: Floats) -> Ends | None:
+    """The leaves without rims, if that is what it takes for a cut through the root to cross none."""
+
+    def have_clean_cut(starts: Array, ends: Array) -> bool:
+        return bool((np.sort(ends, axis=0)[:-1] <= np.sort(starts, axis=0)[1:]).any())
+
+    if len(lows) < _FEWEST_FOR_CORES or have_clean_cut(lows, highs):
+        return None
+    lo, hi = values[lows], values[highs]
+    with np.errstate(all="ignore"):
+        for rim, wider in pairwise(_RIMS):
+            if have_clean_cut(lo + rim * (hi - lo), hi - rim * (hi - lo)):
+                starts = np.searchsorted(values, lo + wider * (hi - lo), "right") - 1
+                ends = np.searchsorted(values, hi - wider * (hi - lo))
+                return starts.astype(lows.dtype), ends.astype(lows.dtype)
     return None
 
 
-def _halves(cells: _Cells, lo: Array, hi: Array, values: Floats) -> _Cells:
+class _Cutter:
+    def __init__(self, ranks: Array, values: Floats, effort: int) -> None:
+        self._leaves, self._values, self._effort = np.split(ranks[2:], 2), values, effort
+
+    def _spend(self, steps: int) -> None:
+        self._effort -= steps + _STEPS_PER_BATCH
+        if self._effort < 0:
+            raise OutOfEffort
+
+    def first_hole(self, starts: Iterable[_Cells]) -> Ends | None:
+        return next(((lo[0], hi[0]) for start in starts for lo, hi in self.holes(start)), None)
+
+    def with_every_leaf(self, lo: Array, hi: Array) -> _Cells:
+        """These cells, each with all the leaves that meet it."""
+        lows, highs = (np.ascontiguousarray(ends.T) for ends in self._leaves)
+        self._spend(len(lo) * lows.size // _COMPARISONS_PER_STEP)
+        pairs = zip(lo[:, :, None], hi[:, :, None], strict=True)
+        found = [np.flatnonzero(((lows < own_hi) & (highs > own_lo)).all(axis=0)) for own_lo, own_hi in pairs]
+        return _Cells(lo, hi, np.repeat(np.arange(len(lo)), list(map(len, found))), np.concatenate(found))
+
+    def holes(self, start: _Cells, cores: Ends | None = None) -> Iterator[Ends]:
+        """Batches of boxes that no leaf meets, or no core. All the rest of `start` lies in leaves."""
+        waiting, (lows, highs) = [start], self._leaves
+        while waiting:
+            cells = waiting.pop()
+            count, steps = len(cells.lo), len(cells.leaf) * cells.lo.shape[1]
+            if count > 1 and steps > _BATCH_STEPS:
+                first = np.arange(count) < count // 2
+                waiting += [cells.only(~first), cells.only(first)]
+                continue
+            self._spend(steps)
+            cell_lo, cell_hi = cells.lo[cells.cell], cells.hi[cells.cell]
+            lo, hi = inner = np.maximum(lows[cells.leaf], cell_lo), np.minimum(highs[cells.leaf], cell_hi)
+            if cores:
+                inner = np.maximum(cores[0][cells.leaf], lo), np.minimum(cores[1][cells.leaf], hi)
+            meets, is_open = (inner[0] < inner[1]).all(axis=1), np.ones(count, np.bool_)
+            is_open[cells.cell[((lo == cell_lo) & (hi == cell_hi)).all(axis=1)]] = False
+            if (is_hole := is_open & (np.bincount(cells.cell[meets], minlength=count) == 0)).any():
+                yield cells.lo[is_hole], cells.hi[is_hole]
+            if (is_open := is_open & ~is_hole).any():
+                kept = meets & is_open[cells.cell]
+                remaining = _Cells(cells.lo, cells.hi, cells.cell[kept], cells.leaf[kept]).only(is_open)
+                ends = lo[kept], hi[kept]
+                cuts = _best_cuts(remaining, *ends, (inner[0][kept], inner[1][kept]) if cores else None, self._values)
+                waiting.append(_halves(remaining, *ends, *cuts))
+
+
+def _halves(cells: _Cells, lo: Array, hi: Array, axis: Ints, cut: Ints) -> _Cells:
     """Every cell cut in two. `lo` and `hi` are each pair's part of its cell."""
-    axis, cut = _best_cuts(cells, lo, hi, values)
     count, pairs = len(cut), np.arange(len(lo))
     lower_hi, upper_lo = cells.hi.copy(), cells.lo.copy()
     lower_hi[np.arange(count), axis] = upper_lo[np.arange(count), axis] = cut
@@ -107,11 +167,12 @@ def _halves(cells: _Cells, lo: Array, hi: Array, values: Floats) -> _Cells:
     )
 
 
-def _best_cuts(cells: _Cells, lo: Array, hi: Array, values: Floats) -> tuple[Ints, Ints]:
+def _best_cuts(cells: _Cells, lo: Array, hi: Array, cores: Ends | None, values: Floats) -> tuple[Ints, Ints]:
     """For each cell, the axis and place of a face inside it: one that crosses no leaf if possible, and well balanced.
 
     A search tree's leaves always have such a face, so none of them is ever looked at on both sides of a cut.
     Failing that, it is a face of the leaf that fills most of the cell, as cutting along slivers multiplies the work.
+    With `cores`, only a cut through a core counts as crossing its leaf.
     """
     size, span = lo.shape[1], int(cells.hi.max()) + 1
     # One sort serves every cell and axis, as each has its own range of keys.
@@ -123,13 +184,19 @@ def _best_cuts(cells: _Cells, lo: Array, hi: Array, values: Floats) -> tuple[Int
     cell, axis = np.divmod(group, size)
     counts = np.bincount(cells.cell)
     earlier = (np.cumsum(counts) - counts)[cell] * size + axis * counts[cell]
-    below = np.searchsorted(np.sort(starts, axis=None), faces, "left") - earlier
-    above = earlier + counts[cell] - np.searchsorted(np.sort(ends, axis=None), faces, "right")
+
+    def before(keys: Array, side: Literal["left", "right"]) -> Ints:
+        return np.asarray(np.searchsorted(np.sort(keys, axis=None), faces, side) - earlier)
+
+    below = before(offsets + cores[0] if cores else starts, "left")
+    above = counts[cell] - before(offsets + cores[1] if cores else ends, "right")
+    # Between two rows of cores, the face that most leaves reach is the one that leaves no sliver.
+    reach = (before(starts, "right") - before(ends, "left")) / (counts[cell] + 1) if cores else 0
     with np.errstate(all="ignore"):
         largest = _cheapest(-np.log(values[hi] / 2 - values[lo] / 2).sum(axis=1), cells.cell)[cell]
     is_of_largest = (place == lo[largest, axis]) | (place == hi[largest, axis])
     tier = np.where(below + above == counts[cell], 0, np.where(is_of_largest, 1, 3))
-    best = _cheapest(below**2 + above**2 + tier * counts[cell] ** 2, cell)
+    best = _cheapest(below**2 + above**2 + tier * counts[cell] ** 2 - reach, cell)
     return axis[best], place[best]
 
 
