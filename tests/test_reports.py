@@ -108,6 +108,14 @@ def test_the_slice_shows_where_the_property_fails(load):
     assert all(x + side <= 0.5 or y + side <= 0.75 for state, x, y, side in picture.cells if state == "proved")
 
 
+def test_a_slice_joins_its_failing_cells_and_proves_a_tie(load):
+    text = "input x[2] in [-1, 1]\noutput y[2]\nproperty p { require y[0] >= 0 require y[1] <= 0.5 }"
+    report = propc.certify(load(text, arithmetic="real"), mlp([(np.eye(2), [0, 0]), (np.eye(2), [0, 0])]))
+    cells = slice_of(report.properties[0], ()).cells
+    assert sorted(cell[1:] for cell in cells if cell[0] == "violated") == [(x / 4, 0.75, 0.25) for x in range(4)]
+    assert sum(side**2 for state, _, _, side in cells if state == "proved") > 0.7
+
+
 def image_report(load):
     image = np.random.default_rng(0).uniform(0.2, 0.8, (3, 8, 10))
     text = "data image\ninput x[3, 8, 10]\noutput y\nproperty p { assume abs(x - image) <= 0.1 require y <= 0 }"

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from propc.report import PropertyReport, plain
-from propc.reports.slices import Slice
+from propc.reports.slices import Slice, nearest_root
 from propc.speclang.numbers import Floats
 from propc.speclang.spec import Signature
 
@@ -66,8 +66,7 @@ def image_figures(prop: PropertyReport, fed: Floats) -> str:
     if (pixels := next((own for shape in shapes if (own := _pixels(shape, len(fed))) is not None), None)) is None:
         return ""
     mean, std = (np.resize(np.array(part, np.float64), len(fed)) for part in (inputs[0].mean, inputs[0].std))
-    boxes = subject.claim.root_ends[subject.claim.root_members == prop.entry.member]
-    middle = boxes[np.maximum(boxes[:, 0] - fed, fed - boxes[:, 1]).max(axis=1).argmin()].mean(axis=0)
+    middle = subject.claim.root_ends[nearest_root(prop, subject, fed)].mean(axis=0)
     original, changed = (values[pixels] * std[pixels] + mean[pixels] for values in (middle, fed))
     low, high, largest = (
         min(original.min(), changed.min()),
