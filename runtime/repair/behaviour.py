@@ -57,7 +57,8 @@ class Behaviour:
 
     def draw(self, count: int) -> Batch:
         """Samples near a tie come more often, and count for less."""
-        places = np.searchsorted(self._cumulative[:-1], self._random.random(count))
+        # In order, the look-ups stay in the cache.
+        places = np.searchsorted(self._cumulative[:-1], np.sort(self._random.random(count)))
         scale = np.sqrt(self._corrections[places] / count).astype(self.outputs.dtype)
         weights = np.vstack([self._gap_weights[:, places], np.full_like(self.outputs[:, places], self._score_weight)])
         return Batch(self, self.points[:, places], self.outputs[:, places], self._order[:, places], weights, scale)
