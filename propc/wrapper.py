@@ -30,6 +30,8 @@ from propc.runtime.training.targets import Engine, targets_of
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, write_atomically
 
+_DATASET_LIMITS = "a property data set takes neither refinement nor complete verification"
+
 
 class PropertyModelWrapper:
     """`docs/training.md` lists the options."""
@@ -70,7 +72,7 @@ class PropertyModelWrapper:
         if property_dataset is not None and (self._properties[1:] or not isinstance(self._properties[0], PropertySpec)):
             raise PropcError("a property data set goes with exactly one `PropertySpec`")
         if property_dataset is not None and self._settings.refinement:
-            raise PropcError("a property data set takes neither refinement nor complete verification")
+            raise PropcError(_DATASET_LIMITS)
         if not isinstance(checkpoint_save_interval, int) or checkpoint_save_interval < 1:
             raise PropcError("`checkpoint_save_interval` must be a whole number, 1 or more")
         self._folder, self._interval = checkpoint_save_path, checkpoint_save_interval
@@ -218,7 +220,7 @@ class PropertyModelWrapper:
             raise PropcError(f"{results_path} is in use, and results are never overwritten")
         dataset = self._dataset if properties is None else None
         if dataset is not None and (complete or refine):
-            raise PropcError("a property data set takes neither refinement nor complete verification")
+            raise PropcError(_DATASET_LIMITS)
         specs = self._properties if properties is None else _listed(properties)
         asked = {spec.arithmetic for spec in specs}
         arithmetic = asked.pop() if len(asked) == 1 else None  # The model's own type covers every other.

@@ -41,7 +41,7 @@ def bound(module, shape, box, rows, method):
     if method == "IBP":
         return own.interval_bound(rows)
     with torch.no_grad():
-        floors = own.optimised_floors(rows, own.concrete, 20) if method == "ALPHA-CROWN" else None
+        floors = own.optimised_floors(rows, 20) if method == "ALPHA-CROWN" else None
     return own.concrete(*own.linear_bound(rows, floors))
 
 

@@ -6,7 +6,7 @@ arithmetic is plain floating point.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -88,8 +88,8 @@ class Walk:
         boxes = np.arange(offsets.numel()) // offsets.shape[1]
         return offsets + lowest(on_input.flatten(0, 1), boxes, self.box).view(offsets.shape)
 
-    def optimised_floors(self, rows: Rows, score: Callable[[Tensor, Tensor], Tensor], steps: int) -> dict[int, Tensor]:
-        """For each box and row, the lower slopes that gave `linear_bound` the best `score` in `steps` of Adam."""
+    def optimised_floors(self, rows: Rows, steps: int) -> dict[int, Tensor]:
+        """For each box and row, the lower slopes that gave the highest bound in `steps` of Adam."""
         boxes = self._flat(rows)[2]
         lines = {place: bound for place, bound in self.relaxed.bounds.items() if isinstance(bound, Lines)}
         best = {place: taken(own.floor, boxes) for place, own in lines.items()}
@@ -100,7 +100,7 @@ class Walk:
         best_scores = self.box.centre.new_full((len(boxes),), -torch.inf)
         for _ in range(steps + 1):
             with torch.enable_grad():
-                scores = score(*self.linear_bound(rows, floors)).flatten()
+                scores = self.concrete(*self.linear_bound(rows, floors)).flatten()
                 gradients = torch.autograd.grad(scores.sum(), list(floors.values()), materialize_grads=True)
             is_better, best_scores = scores > best_scores, torch.fmax(scores.detach(), best_scores)
             for (place, floor), gradient in zip(floors.items(), gradients, strict=True):

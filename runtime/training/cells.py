@@ -48,7 +48,9 @@ class Partition:
 
     def draw(self, count: int) -> list[Draw]:
         """By weight and with replacement. Each original box has the same weight, shared out by halves."""
-        cells = _own_share(torch.multinomial(self._weights, count * _ranks()[1], replacement=True))
+        cells = _own_share(lambda total: torch.multinomial(self._weights, total, replacement=True), count)
+        if len(self._draws) == 1:
+            return [self._draws[0].part(cells)]
         groups = ((draw, self._place_of[cells[self._target_of[cells] == k]]) for k, draw in enumerate(self._draws))
         return [draw.part(places) for draw, places in groups if len(places)]
 
@@ -149,7 +151,7 @@ class DatasetCells:
         return len(self.dataset)
 
     def draw(self, count: int) -> list[Draw]:
-        return [self._boxes(_own_share(torch.randint(len(self), (count * _ranks()[1],))).tolist())]
+        return [self._boxes(_own_share(lambda total: torch.randint(len(self), (total,)), count).tolist())]
 
     def every(self) -> Iterator[Draw]:
         return (self._boxes(range(len(self))[k : k + _DATASET_PAGE]) for k in range(0, len(self), _DATASET_PAGE))
@@ -168,12 +170,9 @@ class DatasetCells:
 Cells = Partition | DatasetCells
 
 
-def _ranks() -> tuple[int, int]:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else (0, 1)
-
-
-def _own_share(drawn: torch.Tensor) -> Ints:
+def _own_share(drawn: Callable[[int], torch.Tensor], count: int) -> Ints:
     """Processes that share a seed draw for all and keep their part, so that they get different cells."""
-    rank, world = _ranks()
-    return drawn.numpy()[rank::world]
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return drawn(count).numpy()
+    world = torch.distributed.get_world_size()
+    return drawn(count * world).numpy()[torch.distributed.get_rank() :: world]

@@ -1,12 +1,11 @@
 """The property term of a training run, and the upkeep of its cells."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from propc.runtime.training.cells import Cells, Partition, Refinement
 from propc.runtime.training.strategies import Strategy
-from propc.runtime.training.views import Draw, View, sound_margins
+from propc.runtime.training.views import Draw, View, sound_margins, without_autocast
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Floats
 
@@ -20,7 +19,7 @@ class Objective:
         count, parts = sum(len(draw.lower) for draw in draws), []
         for draw in draws:
             placement = draw.target.placement
-            with torch.autocast(placement[1].type, enabled=False):
+            with without_autocast(placement):
                 part = self.strategy.term(View(draw, placement), self._margin)
             parts.append(part if len(draws) == 1 else part * (len(draw.lower) / count))
         return sum(parts[1:], parts[0])

@@ -80,8 +80,9 @@ class _Attacking(Strategy):
                 with torch.enable_grad():
                     scores, fails = badness(points.requires_grad_())
                     total = scores.sum()
-                is_better = (fails & ~best_fails) | ((fails == best_fails) & (scores > best_badness))
-                is_better &= ~(best_fails & self.pgd_early_stopping)
+                is_better = torch.where(fails == best_fails, scores > best_badness, fails)
+                if self.pgd_early_stopping:
+                    is_better &= ~best_fails
                 best, best_badness = (
                     torch.where(is_better[:, None], points, best),
                     torch.where(is_better, scores, best_badness),
@@ -91,7 +92,7 @@ class _Attacking(Strategy):
                     break
                 decay = self.pgd_decay_factor ** sum(checkpoint <= step for checkpoint in self.pgd_decay_checkpoints)
                 direction = torch.autograd.grad(total, points)[0].sign()
-                points = torch.clamp(points + self.pgd_step_size * decay * reach * direction, lower, upper)
+                points = torch.clamp(points.addcmul(reach, direction, value=self.pgd_step_size * decay), lower, upper)
         return best, best_fails
 
     def attacked(self, view: View) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -88,7 +89,7 @@ class View:
             margins = self._from_lines(walk, None)
         if method == "ALPHA-CROWN":
             with torch.no_grad():
-                floors = walk.optimised_floors(self._rows(), walk.concrete, target.engine.slope_steps)
+                floors = walk.optimised_floors(self._rows(), target.engine.slope_steps)
             margins = torch.maximum(margins, self._from_lines(walk, floors))
         return self._with_slopes(margins, method) if target.differences and box is None else margins
 
@@ -128,32 +129,39 @@ class View:
 
     def at(self, points: Tensor, weights: Weights | None = None) -> tuple[Tensor, Tensor]:
         """The goals' margins at one point for each cell, and whether any goal fails there."""
-        return self.given(points, evaluate(self.target.graph.nodes, weights or self.weights, points))
+        matrices = self._matrices
+        rows = _rows_at(matrices, points, evaluate(self.target.graph.nodes, weights or self.weights, points))
+        holds = torch.where(matrices.strict, rows > 0, rows >= 0)
+        return matrices.goals(rows), ~matrices.goals(holds).all(1)
 
     def magnitudes(self) -> Tensor:
         """By cell: how large the terms of its bounds can be, which is what their rounding scales with."""
-        matrices, sizes = self._matrices, {name: weight.abs() for name, weight in self.weights.items()}
+        own, sizes = self._matrices, {name: weight.abs() for name, weight in self.weights.items()}
         points = torch.maximum(self.box.lower.abs(), self.box.upper.abs())
-        outputs = evaluate(self.target.graph.nodes, sizes, points)
-        rows = (matrices.on_outputs.abs() @ outputs[:, :, None])[:, :, 0] + matrices.offsets.abs()
-        if matrices.on_inputs is not None:
-            rows = rows + (matrices.on_inputs.abs() @ points[:, :, None])[:, :, 0]
-        return rows.amax(1)
+        on_inputs = None if own.on_inputs is None else own.on_inputs.abs()
+        own = own._replace(on_outputs=own.on_outputs.abs(), on_inputs=on_inputs, offsets=own.offsets.abs())
+        return _rows_at(own, points, evaluate(self.target.graph.nodes, sizes, points)).amax(1)
 
-    def given(self, points: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """As `at`, for outputs from elsewhere."""
-        matrices = self._matrices
-        rows = (matrices.on_outputs @ outputs[:, :, None])[:, :, 0] + matrices.offsets
-        if matrices.on_inputs is not None:
-            rows = rows + (matrices.on_inputs @ points[:, :, None])[:, :, 0]
-        holds = matrices.goals(torch.where(matrices.strict, rows > 0, rows >= 0).to(rows.dtype))
-        return matrices.goals(rows), holds.amin(1) == 0
+
+def _rows_at(matrices: Matrices, points: Tensor, outputs: Tensor) -> Tensor:
+    rows = matrices.offsets
+    for matrix, values in ((matrices.on_outputs, outputs), (matrices.on_inputs, points)):
+        if matrix is not None and len(matrix) == 1:
+            rows = torch.addmm(rows, values, matrix[0].T)
+        elif matrix is not None:
+            rows = rows + (matrix @ values[:, :, None])[:, :, 0]
+    return rows
+
+
+def without_autocast(placement: Placement) -> AbstractContextManager[object]:
+    device = placement[1].type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def sound_margins(draw: Draw, method: Method, batch_size: int, placement: Placement | None = None) -> Floats:
     """Cells by goals, without gradients, bounding `batch_size` cells at a time."""
     parts = []
-    with torch.no_grad(), torch.autocast((placement or draw.target.placement)[1].type, enabled=False):
+    with torch.no_grad(), without_autocast(placement or draw.target.placement):
         for start in range(0, len(draw.lower), batch_size):
             parts.append(View(draw.part(slice(start, start + batch_size)), placement).lower_margins(method))
     return torch.cat(parts).double().cpu().numpy()
