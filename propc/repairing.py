@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,83 +18,23 @@ from propc.compiler.onnx_io import read_onnx
 from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable
-from propc.report import Report, plain
-from propc.reports.files import save
+from propc.repair_report import RepairReport
+from propc.report import Report
 from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
 from propc.runtime.repair.behaviour import DECISIONS, Behaviour, Decision, outputs_of
-from propc.runtime.repair.sampling import Changes, compare, domain_boxes, products, region_boxes, sample
+from propc.runtime.repair.sampling import compare, domain_boxes, products, region_boxes, sample
 from propc.runtime.repair.trainer import Trainer
 from propc.runtime.repair.weights import trainable, with_weights
 from propc.runtime.search.decide import Options
-from propc.speclang.affine import FIRST_OUTPUT
 from propc.speclang.datasets import load_array
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, check_writable, write_atomically
 from propc.speclang.numbers import Array
-from propc.speclang.spec import Signature
 
 _FIRST_PROOF_SECONDS, _PROOF_GROWTH = 4.0, 1.7
 _BATCH_PRODUCTS, _POOL_PRODUCTS, _POOL_VALUES = 10**8, 2 * 10**10, 1 << 24
 
 AnySpec = Compilable | StrPath
-
-
-@dataclass(frozen=True)
-class RepairReport:
-    repaired: bool
-    output: Path
-    report: Report  # On the written network, or else on the last one that was tried.
-    changes: Changes | None
-    rounds: int  # Of training.
-    seconds: float
-    _decision: Decision = field(repr=False)
-    _signature: Signature = field(repr=False)
-
-    def __bool__(self) -> bool:
-        return self.repaired
-
-    def __str__(self) -> str:
-        clock = f"{self.rounds} round(s) of training, in {self.seconds:.1f} s"
-        if not (self.repaired and self.changes):
-            left = ", ".join([prop.name for prop in self.report.properties if prop.outcome != "certified"][:5])
-            return plain(
-                f"not repaired: time ran out after {clock}, with {left or 'the spec'} unproved. Nothing is written."
-            )
-        lines = [str(self.report), "", *map(plain, self.change_lines())]
-        return "\n".join([*lines, f"repaired: wrote {self.output}, after {clock}."])
-
-    def change_lines(self) -> list[str]:
-        if not (changes := self.changes):
-            return []
-
-        def name(output: int) -> str:
-            tensor, element = self._signature.locate(FIRST_OUTPUT + output)
-            return tensor.element_name(element)
-
-        what = "The order of the scores" if self._decision == "none" else f"The {self._decision}"
-        lines = [f"{what} changed on {changes.changed:,} of {changes.samples:,} {changes.source}."]
-        if changes.changed:
-            lines[0] += f" {changes.agreement:.3%} agree."
-            lines.append(f"  {changes.changed_in_regions:,} of those lie in a property's region.")
-            lines += [f"  {count:,} went from {name(a)} to {name(b)}." for a, b, count in changes.switches[:3]]
-        tensor, element = self._signature.locate(FIRST_OUTPUT + changes.largest_change_output)
-        size = f"{changes.largest_change * float(tensor.scaling(element)[1]):.3g} {tensor.unit or ''}".rstrip()
-        return [*lines, f"The largest change of an output is {size}, in {name(changes.largest_change_output)}."]
-
-    def save(
-        self,
-        *,
-        json: StrPath | None = None,
-        junit: StrPath | None = None,
-        html: StrPath | None = None,
-        plot: Sequence[str] = (),
-    ) -> None:
-        save(self.report, self, json, junit, html, plot)
-
-    def _repr_html_(self) -> str:
-        from propc.reports.page import fragment
-
-        return fragment(self.report, repair=self)
 
 
 def repair(

@@ -14,7 +14,7 @@ import click
 from propc.cli.options import FILE, Command
 
 if TYPE_CHECKING:
-    from propc.repairing import RepairReport
+    from propc.repair_report import RepairReport
     from propc.report import Report
 
 

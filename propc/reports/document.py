@@ -14,7 +14,7 @@ from propc.speclang.formula import Atom, nodes
 from propc.speclang.printer import format_formula
 
 if TYPE_CHECKING:
-    from propc.repairing import RepairReport
+    from propc.repair_report import RepairReport
     from propc.report import Counterexample, PropertyReport, Report, RequirementReport
 
 SCHEMA_VERSION = 1

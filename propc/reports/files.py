@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from propc.speclang.files import StrPath, write_atomically
 
 if TYPE_CHECKING:
-    from propc.repairing import RepairReport
+    from propc.repair_report import RepairReport
     from propc.report import Report
 
 

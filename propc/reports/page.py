@@ -16,7 +16,7 @@ from propc.reports.slices import slice_of
 from propc.runtime.search.outcomes import WORST_FIRST
 
 if TYPE_CHECKING:
-    from propc.repairing import RepairReport
+    from propc.repair_report import RepairReport
 
 _MOST_PROPERTIES, _MOST_PICTURED, _MOST_REQUIREMENTS, _MOST_COUNTEREXAMPLES = 200, 12, 100, 3
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
