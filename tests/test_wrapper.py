@@ -393,6 +393,15 @@ def test_cells_are_seen_to_cover_their_region_without_another_search(load, regio
     assert len(cell_specs.uncovered_members(spec.compiled.properties[0], [d.part(slice(1, None)) for d in draws])) == 1
 
 
+def test_a_region_that_is_not_seen_to_be_covered_is_proved_whole(monkeypatch):
+    monkeypatch.setattr(cell_specs, "stretched", lambda draw: draw)
+    spec = PropertySpec("p", Y[0] < 2, [Box([0, 0], [1, 1])])
+    wrapper, _ = controller(spec=spec, model=linear([1.0, 0.0]))
+    draws = list(wrapper._trainer.objective.cells.every())
+    assert len(cell_specs.uncovered_members(draws[0].target.property, draws))
+    assert wrapper.certify_properties()["certified"]
+
+
 def test_each_of_two_boxes_that_touch_gets_its_own_witness():
     spec = PropertySpec("p", And(Y[0] > 0.25, Y[0] < 1.75), [Box([0, 0], [1, 1]), Box([1, 0], [2, 1])])
     cells = controller(spec=spec, model=linear([1.0, 0.0]))[0].certify_properties()["cells"]

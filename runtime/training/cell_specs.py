@@ -1,5 +1,6 @@
 """Cells as a spec for the search and the checker, and the test that they leave no part of the region out."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,8 +66,10 @@ def uncovered_members(prop: CompiledProperty, draws: Sequence[Draw]) -> Ints:
     """Those whose region, as the checker reads it from the source, is not shown to lie in their cells."""
     cells: dict[int, tuple[Draw, list[int]]] = {}
     for draw in (draw for draw in draws if draw.target.property.name == prop.name):
+        places = defaultdict(list)
         for place, member in enumerate(draw.target.members[draw.members].tolist()):
-            cells.setdefault(member, (draw, []))[1].append(place)
+            places[member].append(place)
+        cells |= {member: (draw, own) for member, own in places.items()}
     uncovered = set()
     for claim in claims_of(prop.statement):
         for member, root in zip(claim.root_members.tolist(), claim.root_ends, strict=True):

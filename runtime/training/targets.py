@@ -164,7 +164,7 @@ def only_members(prop: CompiledProperty, members: Ints) -> CompiledProperty:
     if prop.family is None:
         return prop
     family = Family(Table(tuple(block[members] for block in prop.family.table.blocks)), prop.family.variant_of[members])
-    return replace(prop, family=family, source=replace(prop.statement, family=family))
+    return replace(prop, family=family, source=prop.source and replace(prop.source, family=family))
 
 
 def _only_case(prop: CompiledProperty, case: int) -> CompiledProperty:
