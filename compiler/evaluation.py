@@ -21,6 +21,7 @@ _FUNCTIONS: dict[net.FunctionName, Callable[[Array], Any]] = {
     "floor": np.floor,
     "sign": np.sign,
 }
+_CHUNK_VALUES = 1 << 21
 _STEEPEST = 1e30  # Keeps an overflowed slope from turning a zero into NaN.
 # From the argument and the result.
 _SLOPES: dict[net.FunctionName, Callable[[Array, Array], Any]] = {
@@ -59,6 +60,11 @@ class Evaluator:
         for node in self.nodes[1:]:
             self._varies.append(any(self._varies[source] for source in net.sources(node)))
         self._repeats: dict[net.Index, bool] = {}
+
+    def outputs(self, points: Array) -> Array:
+        """A column for each column of `points`, a few at a time."""
+        step = max(1, _CHUNK_VALUES // sum(node.size for node in self.nodes))
+        return np.hstack([self.forward(points[:, k : k + step])[0] for k in range(0, points.shape[1], step)])
 
     def forward(self, points: Array) -> tuple[Array, list[Array]]:
         """The outputs, and the value of every node."""

@@ -19,7 +19,7 @@ from propc.compiler.equivalence import spec_margins
 from propc.compiler.model import Model
 from propc.compiler.onnx_graph import Graph
 from propc.compiler.onnx_head import IR_VERSION, OPSET, SPEC_KEY, add_head, batch_of
-from propc.compiler.onnx_io import Session
+from propc.compiler.onnx_io import Session, opset_of
 from propc.compiler.readback import head_nodes
 from propc.compiler.regions import Region
 from propc.compiler.storage import dump_spec
@@ -89,10 +89,6 @@ def network_digest(graph: onnx.GraphProto, starts: list[str]) -> str:
     return digest.hexdigest()
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=OPSET)
-
-
 def _prepared(model: Model, opset: int, prefix: str) -> onnx.ModelProto:
     """A copy at `opset`, with its names prefixed and its weights no longer listed as inputs."""
     proto = copy.deepcopy(model.proto)
@@ -101,7 +97,7 @@ def _prepared(model: Model, opset: int, prefix: str) -> onnx.ModelProto:
     proto.graph.input.extend(inputs)
     proto.ir_version = max(proto.ir_version, IR_VERSION)
     try:
-        if _opset(proto) != opset:
+        if opset_of(proto, OPSET) != opset:
             proto = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise PropcError(f"cannot bring {model.origin} to opset {opset}: {error}") from error
@@ -111,7 +107,7 @@ def _prepared(model: Model, opset: int, prefix: str) -> onnx.ModelProto:
 def _build(
     system: System, models: list[Model], circuit: Circuit, distinct: Ints
 ) -> tuple[onnx.ModelProto, tuple[str, str]]:
-    graph, opset = Graph(DENSE_LIMIT, "propc/"), max(7, *(_opset(model.proto) for model in models))
+    graph, opset = Graph(DENSE_LIMIT, "propc/"), max(7, *(opset_of(model.proto, OPSET) for model in models))
     prefixes = [f"{run.name or 'network'}." for run in system.signature.runs]
     protos = [_prepared(model, opset, prefix) for model, prefix in zip(models, prefixes, strict=True)]
     keeps_input = len(protos) == len(protos[0].graph.input) == 1 and len(distinct) == circuit.input_size

@@ -1,6 +1,7 @@
 """Reading ONNX files and running them in ONNX Runtime, with failures as diagnostics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -8,23 +9,43 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, read_bytes
+from propc.speclang.files import StrPath, format_suffix, read_bytes
 from propc.speclang.numbers import Array
 
 
 def read_onnx(path: StrPath) -> onnx.ModelProto:
     """With the weights that it keeps in other files."""
+    model = _parsed(path)
+    try:
+        onnx.load_external_data_for_model(model, str(Path(path).parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise PropcError(f"cannot read the weights that {path} keeps in another file: {error}") from error
+    return model
+
+
+def with_weight_files(paths: Iterable[StrPath]) -> list[StrPath]:
+    """`paths`, and the files in which the ONNX models among them keep weights."""
+    files = list(paths)
+    for path in [path for path in files if format_suffix(path) == ".onnx"]:
+        with suppress(PropcError):
+            entries = (entry for tensor in _parsed(path).graph.initializer for entry in tensor.external_data)
+            files += {Path(path).parent / entry.value for entry in entries if entry.key == "location"}
+    return files
+
+
+def _parsed(path: StrPath) -> onnx.ModelProto:
     try:
         model = onnx.load_model_from_string(read_bytes(path))
     except DecodeError as error:
         raise PropcError(f"{path} is not an ONNX file") from error
     if not model.graph.output:
         raise PropcError(f"{path} is not an ONNX file: it holds no graph")
-    try:
-        onnx.load_external_data_for_model(model, str(Path(path).parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise PropcError(f"cannot read the weights that {path} keeps in another file: {error}") from error
     return model
+
+
+def opset_of(model: onnx.ModelProto, default: int) -> int:
+    """That of the standard operators."""
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=default)
 
 
 class Session:

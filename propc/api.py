@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from propc.compiler.system import ModelSources
     from propc.compiler.torch_head import MarginHead
     from propc.report import Report
-    from propc.runtime.search.decide import Options
+    from propc.runtime.search.options import Options
     from propc.runtime.workers import Pool
 
 
@@ -88,6 +88,7 @@ class Specification(Compilable):
     ) -> list[str]:
         """Write `.onnx`, `.npz` or `.vnnlib`, and return the files written. `model` is fused into an `.onnx`."""
         from propc.compiler.artifacts import render
+        from propc.compiler.onnx_io import with_weight_files
 
         if vnnlib_version not in (None, 1, 2):
             raise PropcError(f"the VNN-LIB version must be 1 or 2, not {vnnlib_version!r}")
@@ -96,7 +97,7 @@ class Specification(Compilable):
         files = render(self.compiled, path, model, vnnlib_version)
         if check_torch and format_suffix(path) != ".vnnlib":
             self.head()
-        write_atomically(files, [*self.files, *_files(model)])
+        write_atomically(files, [*self.files, *with_weight_files(_files(model))])
         return list(map(str, files))
 
     def lint(self, model: ModelSources | None = None) -> list[Finding]:
@@ -172,7 +173,7 @@ def certify(
     cluster: str | None = None,
 ) -> Report:
     """Prove each requirement or find a counterexample. `model` is ONNX or a torch module, or those by name."""
-    from propc.runtime.search.decide import Options
+    from propc.runtime.search.options import Options
 
     options = Options(attack, False, str(device), solver, solver_files, jobs, cluster)
     if not isinstance(spec, Compilable):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from propc.api import load
 from propc.compiler.model import Model
-from propc.compiler.onnx_io import read_onnx
+from propc.compiler.onnx_io import opset_of, read_onnx
 from propc.compiler.system import System
 from propc.properties import PropertySpec
 from propc.speclang.errors import PropcError
@@ -84,7 +84,7 @@ def _trainable(original: Model) -> torch.fx.GraphModule:
 
     proto = original.proto
     try:
-        if max(entry.version for entry in proto.opset_import if not entry.domain) < _OLDEST_OPSET:
+        if opset_of(proto, _OLDEST_OPSET) < _OLDEST_OPSET:
             proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
         graph: torch.fx.GraphModule = convert(proto)
     except Exception as error:  # The converter's errors share no base class.

@@ -10,7 +10,7 @@ from propc.api import Specification, load, run_search
 from propc.compiler.onnx_io import read_onnx
 from propc.report import Report
 from propc.runtime.clock import Deadline
-from propc.runtime.search.decide import Options
+from propc.runtime.search.options import Options
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, write_atomically
 from propc.speclang.numbers import Floats

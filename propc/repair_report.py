@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from propc.report import Report, plain
+from propc.counterexample import plain
+from propc.report import Report
 from propc.reports.files import save
 from propc.runtime.repair.behaviour import Decision
 from propc.runtime.repair.sampling import Changes

@@ -14,18 +14,18 @@ from tqdm import tqdm
 from propc.api import Specification, load, run_search
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.model import Model
-from propc.compiler.onnx_io import read_onnx
+from propc.compiler.onnx_io import read_onnx, with_weight_files
 from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable
 from propc.repair_report import RepairReport
 from propc.report import Report
 from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
-from propc.runtime.repair.behaviour import DECISIONS, Behaviour, Decision, outputs_of
+from propc.runtime.repair.behaviour import DECISIONS, Behaviour, Decision
 from propc.runtime.repair.sampling import compare, domain_boxes, products, region_boxes, sample
 from propc.runtime.repair.trainer import Trainer
 from propc.runtime.repair.weights import trainable, with_weights
-from propc.runtime.search.decide import Options
+from propc.runtime.search.options import Options
 from propc.speclang.datasets import load_array
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, check_writable, write_atomically
@@ -60,7 +60,7 @@ def repair(
     _check_specs(opened)
     models = [Models(spec.compiled, original.proto) for spec in opened]
     inputs = [file for spec in (*opened, *([ranges] if ranges else [])) for file in spec.files]
-    inputs += [name for name in (model, samples) if isinstance(name, str | os.PathLike)]
+    inputs += with_weight_files(name for name in (model, samples) if isinstance(name, str | os.PathLike))
     check_writable(output, inputs)
     kept, tested, source = _samples(original, [ranges] if ranges else opened, samples)
 
@@ -133,7 +133,7 @@ def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[
 def _trainer(model: Model, points: Array, decision: Decision) -> Trainer:
     if not (names := trainable(model.proto, model.net)):
         raise PropcError(f"{model.origin} stores no weight of a dense or convolutional layer that could be changed")
-    outputs = outputs_of(Evaluator(model.net, np.float32), points)
+    outputs = Evaluator(model.net, np.float32).outputs(points)
     if not (is_finite := np.isfinite(outputs).all(axis=0)).any():
         raise PropcError(f"{model.origin} is not finite on any sample")
     behaviour = Behaviour(points[:, is_finite], outputs[:, is_finite], decision, np.random.default_rng(2))

@@ -19,7 +19,7 @@ from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable, PropertySpec
 from propc.runtime.bounds.propagation import method_named
-from propc.runtime.search.decide import Options
+from propc.runtime.search.options import Options
 from propc.runtime.training import checkpoints
 from propc.runtime.training.cells import BoxDataset, Cells, DatasetCells, Partition
 from propc.runtime.training.certification import Certification, refined

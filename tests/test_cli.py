@@ -5,6 +5,7 @@ import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 from helpers import DATA, EXAMPLES, cli, identity, run
 
@@ -98,3 +99,12 @@ def test_commands_import_only_what_they_need(tmp_path, words, absent):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported and not imported & absent
+
+
+@pytest.mark.parametrize("option", ["--json", "--certificate"])
+def test_weights_in_another_file_are_not_written_over(tmp_path, option):
+    model, weights = tmp_path / "model.onnx", tmp_path / "weights.bin"
+    onnx.save(onnx.load(MODEL), model, save_as_external_data=True, location=weights.name, size_threshold=0)
+    before = weights.read_bytes()
+    assert "it is an input" in cli("certify", SPEC, "--model", model, option, weights).stderr
+    assert weights.read_bytes() == before

@@ -16,7 +16,7 @@ from propc.compiler.onnx_import.builder import Builder
 from propc.compiler.onnx_import.constants import folded
 from propc.compiler.onnx_import.tidying import finished
 from propc.compiler.onnx_import.values import Computed, Known, Shape, Unsupported, Value, is_computed_integer, numbered
-from propc.compiler.onnx_io import Session
+from propc.compiler.onnx_io import Session, opset_of
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array, FloatType
 
@@ -74,8 +74,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 class _Walk:
     def __init__(self, model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatType, origin: str) -> None:
         self._model, self._origin = model, origin
-        opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=1)
-        self.build = Builder(opset, dtype)
+        self.build = Builder(opset_of(model, 1), dtype)
         self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self._values: dict[str, Value] = {}
         size, start = sum(map(math.prod, inputs.values())), 0

@@ -44,6 +44,8 @@ def commands() -> None:
 def main() -> None:
     # Reading a spec makes many small objects and no cycles, so collecting would only cost time.
     gc.disable()
+    # Idle BLAS threads would spin for long on the cores that the search's own threads need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "14")
     try:
         commands(obj=monotonic(), prog_name="propc")
     except SystemExit as stop:

@@ -105,7 +105,7 @@ def takes_search_options(command: Command) -> Command:
     @CLUSTER
     @wraps(command)
     def with_options(*arguments: Any, **others: Any) -> None:
-        from propc.runtime.search.decide import Options
+        from propc.runtime.search.options import Options
 
         names = ("attack", "device", "solver", "solver_files", "jobs", "cluster")
         options = Options(**{name: others.pop(name) for name in names})

@@ -22,7 +22,7 @@ from propc.cli.outputs import Outputs, takes_outputs
 from propc.runtime.clock import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
-    from propc.runtime.search.decide import Options
+    from propc.runtime.search.options import Options
 
 
 @click.command()

@@ -25,7 +25,7 @@ from propc.cli.options import (
 from propc.speclang.errors import PropcError
 
 if TYPE_CHECKING:
-    from propc.runtime.search.decide import Options
+    from propc.runtime.search.options import Options
 
 _LOWEST_OPSET = 7  # ONNX Runtime promises nothing for older ones.
 _NEED_NO_RULE = ("Constant", "ConstantOfShape", "Identity", "Shape", "Size")  # The importer folds these away.

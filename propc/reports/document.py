@@ -14,8 +14,9 @@ from propc.speclang.formula import Atom, nodes
 from propc.speclang.printer import format_formula
 
 if TYPE_CHECKING:
+    from propc.counterexample import Counterexample
     from propc.repair_report import RepairReport
-    from propc.report import Counterexample, PropertyReport, Report, RequirementReport
+    from propc.report import PropertyReport, Report, RequirementReport
 
 SCHEMA_VERSION = 1
 _MOST_SOURCE, _MOST_COMPARISONS = 4000, 64

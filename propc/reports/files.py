@@ -7,6 +7,7 @@ from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from propc.compiler.onnx_io import with_weight_files
 from propc.speclang.files import StrPath, write_atomically
 
 if TYPE_CHECKING:
@@ -35,4 +36,4 @@ def save(
         from propc.reports.page import page
 
         texts[html] = page(report, plot, repair)
-    write_atomically({Path(path): text.encode() for path, text in texts.items()}, report.inputs)
+    write_atomically({Path(path): text.encode() for path, text in texts.items()}, with_weight_files(report.inputs))

@@ -2,7 +2,8 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from propc.report import Report, plain
+from propc.counterexample import plain
+from propc.report import Report
 
 
 def junit_xml(report: Report) -> str:

@@ -9,7 +9,8 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from propc import __version__
-from propc.report import PropertyReport, Report, plain
+from propc.counterexample import plain
+from propc.report import PropertyReport, Report
 from propc.reports.document import Json, describe, evidence_text
 from propc.reports.pictures import image_figures, map_figure
 from propc.reports.slices import slice_of

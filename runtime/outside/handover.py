@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from propc.compiler.compiled import CompiledSpec
 from propc.compiler.system import Models
 from propc.runtime.clock import Deadline
-from propc.runtime.search.decide import Options, decide
+from propc.runtime.search.decide import decide
+from propc.runtime.search.options import Options
 from propc.runtime.search.outcomes import Progress, Verdict
 
 if TYPE_CHECKING:

@@ -6,22 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from propc.compiler.evaluation import Evaluator
 from propc.speclang.numbers import Array, Floats, Ints
 
 Decision = Literal["argmax", "argmin", "none"]
 DECISIONS: tuple[Decision, ...] = ("argmax", "argmin", "none")
 
 _SOFTNESS, _WIDENING = 4.0, 0.3
-_CHUNK_VALUES = 1 << 21
 _NEAR_TIE = 0.03  # The share of the samples whose gap counts as small.
 _SCORE_WEIGHTS = {"argmax": 0.3, "argmin": 0.3, "none": 10.0}
-
-
-def outputs_of(evaluator: Evaluator, points: Array) -> Array:
-    """A column for each column of `points`, a few at a time."""
-    step = max(1, _CHUNK_VALUES // sum(node.size for node in evaluator.nodes))
-    return np.hstack([evaluator.forward(points[:, k : k + step])[0] for k in range(0, points.shape[1], step)])
 
 
 def ranking(outputs: Array, decision: Decision) -> Ints:

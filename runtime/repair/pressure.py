@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.compiler.evaluation import Evaluator
-from propc.runtime.repair.behaviour import outputs_of
 from propc.runtime.search.problem import Problem
 from propc.speclang.numbers import Array, Floats, Ints
 
@@ -55,7 +54,7 @@ class Pressure:
 
     def margins(self, points: Array) -> Floats:
         """Goals by points."""
-        return self.problem.from_rows(self._rows(points, outputs_of(self._evaluator, self.fed(points))))
+        return self.problem.from_rows(self._rows(points, self._evaluator.outputs(self.fed(points))))
 
     def _worst(self, points: Array, outputs: Array) -> tuple[Floats, Array, Array]:
         rows, columns = self._rows(points, outputs), np.arange(points.shape[1])

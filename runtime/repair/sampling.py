@@ -14,7 +14,7 @@ from propc.compiler.evaluation import Evaluator
 from propc.compiler.matrices import region_arrays
 from propc.compiler.passes import Simplifier
 from propc.compiler.regions import to_region
-from propc.runtime.repair.behaviour import Decision, outputs_of, ranking
+from propc.runtime.repair.behaviour import Decision, ranking
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array, Floats
 
@@ -86,7 +86,7 @@ class Changes:
 
 
 def compare(old: net.Net, new: net.Net, points: Array, source: str, decision: Decision, regions: Floats) -> Changes:
-    before, after = (outputs_of(Evaluator(model, model.dtype), points) for model in (old, new))
+    before, after = (Evaluator(model, model.dtype).outputs(points) for model in (old, new))
     first, second = (ranking(outputs, decision)[: None if decision == "none" else 1] for outputs in (before, after))
     is_changed, differences = (first != second).any(axis=0), np.nan_to_num(np.abs(after - before), nan=np.inf)
     changed, is_inside = points[:, is_changed].T, np.zeros(is_changed.sum(), np.bool_)

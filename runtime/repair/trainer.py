@@ -9,7 +9,7 @@ from propc.compiler.evaluation import Evaluator
 from propc.compiler.net import Net
 from propc.compiler.system import Models
 from propc.runtime.clock import Deadline
-from propc.runtime.repair.behaviour import Behaviour, outputs_of
+from propc.runtime.repair.behaviour import Behaviour
 from propc.runtime.repair.metric import Metric, Weights
 from propc.runtime.repair.pressure import Pressure
 from propc.runtime.repair.tying import Tie, ties_for
@@ -82,7 +82,7 @@ class Trainer:
         self._ties += ties
         self._move(self._start, self._start, 0)
         self._start, pressure.weight = self.weights, _LEAST_WEIGHT
-        self._behaviour = self._behaviour.with_outputs(outputs_of(self._evaluator, self._behaviour.points))
+        self._behaviour = self._behaviour.with_outputs(self._evaluator.outputs(self._behaviour.points))
         pressure.targets[:], self._is_just_tied = 0, True
         return True
 

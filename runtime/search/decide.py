@@ -16,8 +16,6 @@ from propc.runtime.search.turns import has_points, work_on
 if TYPE_CHECKING:
     from propc.runtime.workers import Pool
 
-__all__ = ["Options", "decide"]
-
 
 def decide(
     spec: CompiledSpec,

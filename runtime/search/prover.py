@@ -65,6 +65,12 @@ class Prover:
             return "the search reached its memory limit"
         return self._lender.failure if self._lender else ""
 
+    @property
+    def is_confirming(self) -> bool:
+        """Whether all that is left has been proved by the kernel, so that an attack would be wasted."""
+        nodes = self._branching.nodes
+        return not self._held.any() and bool(nodes) and all(node.guide >= 0 for node in reversed(nodes))
+
     def frontier(self) -> tuple[Floats, Floats, Ints] | None:
         return self._kernel.frontier() if self._kernel else None
 

@@ -73,7 +73,7 @@ class Search:
             self._start()
         else:
             self._prove(self._prover)
-            self._attack_credit += _ATTACK_SHARE * (perf_counter() - started)
+            self._attack_credit += _ATTACK_SHARE * (perf_counter() - started) * (not self._prover.is_confirming)
         for goal, witness in self._witnesses.found.items() if self._witnesses else ():
             if self._progress.verdicts[goal].witness is None:
                 self._settle(goal, Verdict("violated", seen_margin=witness.margin, witness=witness))

@@ -14,7 +14,7 @@ from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.propagation import Method
 from propc.runtime.clock import Deadline
 from propc.runtime.outside.handover import decide_and_hand_over
-from propc.runtime.search.decide import Options
+from propc.runtime.search.options import Options
 from propc.runtime.search.outcomes import Progress, Verdict, worst
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.witness import Witnesses

@@ -1,5 +1,6 @@
 """A worker process. It reads orders on stdin and replies on stdout, and ends as soon as its stdin closes."""
 
+import gc
 import os
 import pickle
 import sys
@@ -31,6 +32,7 @@ def _warm_up() -> None:
 
     build_digest()
     load_kernel()
+    gc.freeze()
 
 
 def _carry_out(order: Order, opener: bytes | None, context: list[Any]) -> Reply:
