@@ -27,7 +27,7 @@ def start_up(query: Path, scratch: Path) -> None:
     medians = list(map(statistics.median, zip(*rounds, strict=True)))
     for name, median in zip(commands, medians, strict=True):
         print(f"{name:34} {median:.3f} s  {median / medians[0]:.2f} times")
-    record("compile over import", medians[1] / medians[0])
+    record("compile over import", max(medians[1:]) / medians[0])
 
 
 def family(scratch: Path) -> None:

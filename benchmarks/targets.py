@@ -33,7 +33,7 @@ TARGETS = {
     "reading": speed_up("Reading VNN-LIB, against the C++ parser", 2),
     "reading memory": at_most("Reading, peak memory over file size", 15),
     "reading growth": at_most("Reading ten times the size, over the time", 12),
-    "compile over import": at_most("Compiling a query, over importing the libraries", 1.5),
+    "compile over import": at_most("Compiling an ACAS Xu spec, over importing the libraries", 1.5),
     "compile family": at_most("Compiling robustness on 10,000 images, seconds", 10),
     "step mean": speed_up("Training step, mean against auto_LiRPA", 2),
     "step least": speed_up("Training step, least against auto_LiRPA", 1),

@@ -1,27 +1,31 @@
 """Writes a compiled spec in each format, checked first, and reads those files back."""
 
+from __future__ import annotations
+
 import json
 import re
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 
 from propc.compiler.circuit import Circuit
 from propc.compiler.compiled import CompiledSpec
 from propc.compiler.equivalence import check_margins
-from propc.compiler.fused import CUT_KEY, fuse, network_digest
 from propc.compiler.matrices import dump_npz, matrix_margins, spec_matrices
 from propc.compiler.onnx_head import SPEC_KEY, build_head, head_margins
 from propc.compiler.onnx_io import read_onnx
 from propc.compiler.readback import prove_head
 from propc.compiler.storage import load_spec
-from propc.compiler.system import Models, ModelSources
 from propc.compiler.vnnlib_export import format_query
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, format_suffix
 from propc.speclang.limits import MAX_QUERY_TERMS
 from propc.speclang.spec import check_exportable
+
+if TYPE_CHECKING:  # A head alone does not wait for the importer of models to load.
+    from propc.compiler.system import Models, ModelSources
 
 
 def checked_head(spec: CompiledSpec, circuit: Circuit) -> onnx.ModelProto:
@@ -38,6 +42,8 @@ def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, versio
         raise PropcError(f"cannot tell the format of {path}", hint="end its name with .onnx, .npz or .vnnlib")
     check_exportable(spec.arithmetic, spec.replay)
     if model is not None:
+        from propc.compiler.system import Models
+
         models = Models(spec, model)
         if suffix == ".onnx":
             return _render_fused(spec, target, models, version)
@@ -54,6 +60,8 @@ def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, versio
 
 
 def _render_fused(spec: CompiledSpec, target: Path, models: Models, version: int | None) -> dict[Path, bytes]:
+    from propc.compiler.fused import fuse
+
     fused = fuse(spec, models)
     _prove(fused.graph, fused.circuit, "the fused graph")
     files = {target: fused.graph.SerializeToString()}
@@ -79,6 +87,8 @@ def load_onnx_spec(path: StrPath) -> CompiledSpec:
 
 
 def _prove(model: onnx.ModelProto, circuit: Circuit, origin: str) -> None:
+    from propc.compiler.fused import CUT_KEY, network_digest
+
     starts = ["x", "y"]
     for entry in model.metadata_props:
         if entry.key == CUT_KEY:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +14,6 @@ from propc.speclang.evaluation import holds
 from propc.speclang.formula import Formula
 from propc.speclang.numbers import Floats
 from propc.speclang.spec import Signature, Tensor, scalings
-
-if TYPE_CHECKING:
-    pass
 
 _MOST_LISTED = 24  # Values. Past this, the text gives their count and the first few.
 

@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 
 import pytest
@@ -6,6 +7,12 @@ from hypothesis import HealthCheck, settings
 
 import propc
 from propc.runtime.bounds.box_bounds import load_kernel
+
+
+def pytest_configure():
+    """The processes that run the tests already fill the cores."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -230,3 +230,10 @@ def test_a_certificate_never_overwrites_an_input(tmp_path, monkeypatch, target):
     before = (tmp_path / target).read_bytes()
     result = cli("certify", "s.prop", "--data", "top=limits.npy", "--model", "m.onnx", "--certificate", target)
     assert result.exit_code == 2 and "it is an input" in result.stderr and (tmp_path / target).read_bytes() == before
+
+
+def test_a_stored_certificate_that_bounds_the_rows_with_the_roots_checks():
+    (_, spec, model), certificate = files("family"), STORED / "family.rows.cert"
+    steps = [step for proof in parse_certificate(certificate.read_bytes(), "") for step in proof.steps]
+    assert any(step.effort.tolist() == [1, 0, 1] for step in steps if isinstance(step, Tighten))
+    assert propc.check(certificate, spec, model).accepted

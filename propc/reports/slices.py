@@ -13,7 +13,6 @@ from propc.report import PropertyReport
 from propc.runtime.checker.audit import Audit
 from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
-from propc.runtime.repair.behaviour import outputs_of
 from propc.runtime.search.attempts import goal_margins
 from propc.runtime.search.branching import Branching
 from propc.speclang.errors import PropcError, did_you_mean
@@ -89,7 +88,7 @@ def _fill(picture: Slice, subject: Subject, root: int, has_ties: bool) -> None:
         claim = subject.claim.on_boxes(boxes, np.full(len(boxes), root))
         audit = Audit(claim, subject.network, subject.arithmetic, np.arange(len(boxes)))
         points = boxes.mean(axis=1).T
-        fails = np.any(goal_margins(audit, points, outputs_of(evaluator, points), audit.roots) < -_TIE, axis=0)
+        fails = np.any(goal_margins(audit, points, evaluator.outputs(points), audit.roots) < -_TIE, axis=0)
         is_proved = _proved(audit, subject, evaluator, np.flatnonzero(~fails), clock, has_ties)
         picture.cells.extend(("proved", x, y, side) for x, y in corners[is_proved].tolist())
         corners, fails = corners[~is_proved], fails[~is_proved]
