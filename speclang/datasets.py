@@ -63,7 +63,8 @@ def _read_npy(path: StrPath) -> Array:
 def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
     """The line number and the trimmed cells of each row that is not blank, without empty cells at its end."""
     text = read_source(path).text
-    delimiter = next((mark for mark in ",;\t" if mark in text), ",")
+    outside_lists = re.sub(r"\[\([^\]\n]{0,9999}\]", "", text)  # A list of networks has commas of its own.
+    delimiter = next((mark for mark in ",;\t" if mark in outside_lists), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     known: dict[str, str] = {}  # Where data repeats its values, one text serves them all.

@@ -146,6 +146,13 @@ def test_a_loop_of_links_is_one_error(listing):
     assert cli("suite", listing, "-o", "out.csv").exit_code == 0 and results()[0][2] == "error"
 
 
+@pytest.mark.parametrize("mark", ";\t")
+def test_a_list_of_networks_is_read_between_other_delimiters(tmp_path, mark):
+    (tmp_path / "list.csv").write_text(mark.join(["[('f', 'a.onnx'), ('g', 'b.onnx')]", "q.vnnlib", "9"]))
+    (instance,) = read_instances(tmp_path / "list.csv")
+    assert (instance.models, instance.timeout) == ({"f": tmp_path / "a.onnx", "g": tmp_path / "b.onnx"}, 9)
+
+
 def test_a_stored_journal_is_read(listing):
     shutil.copy(DATA / "stored" / "v1" / "results.csv.journal", "out.csv.journal")
     with open_results(Path("out.csv"), read_instances(listing), listing) as opened:
