@@ -34,7 +34,7 @@ def scripts(corpus: Path, folder: Path, peers: Path | None) -> dict[str, list[ob
         "compiling": [acasxu / "vnnlib" / "prop_2.vnnlib"],
         "training_step": [],
         "training_time": [],
-        "features": [],
+        "features": ["--seed", 1],
         "repair": [families, folder / "repaired", *vibecheck],
         "relu_forms": [acasxu],
         "fused_graphs": [acasxu, *fused],

@@ -11,10 +11,11 @@ import numpy as np
 from lark import Token
 
 from propc.speclang.errors import PropcError, Span
-from propc.speclang.expressions import Evaluator, Scope
+from propc.speclang.expressions import Evaluator
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
 from propc.speclang.numbers import Array
 from propc.speclang.parsing import Node
+from propc.speclang.scopes import Scope
 from propc.speclang.spec import Tensor
 
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from lark import Token
 
 from propc.speclang import piecewise
@@ -18,66 +14,26 @@ from propc.speclang.affine import Affine
 from propc.speclang.errors import PropcError, Source, Span, did_you_mean
 from propc.speclang.evaluation import holds
 from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, nodes, reads_outputs
+from propc.speclang.functions import ARGUMENT_COUNTS, builtin
 from propc.speclang.limits import MAX_NESTING, MAX_TENSOR_SIZE
 from propc.speclang.members import Members
 from propc.speclang.numbers import parse_number
 from propc.speclang.parsing import Node, span_of
+from propc.speclang.scopes import (
+    AlreadyReported,
+    Choice,
+    Function,
+    RunNames,
+    Scope,
+    Unqualified,
+    Unusable,
+    Value,
+    kind_of,
+)
 from propc.speclang.tensors import Quantity, TensorAlgebra, tensor
 
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    """`argmax(scores)` or `argmin(scores)`."""
-
-    scores: Quantity
-    largest: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Function:
-    parameters: tuple[str, ...]
-    body: Node
-    scope: Scope
-
-
-@dataclass(frozen=True, slots=True)
-class RunNames:
-    """What `a.name` can reach."""
-
-    scope: Scope
-
-
-@dataclass(frozen=True, slots=True)
-class Unusable:
-    """A name whose definition failed or, if `is_per_run`, which must be qualified with a run."""
-
-    is_per_run: bool
-
-
-class AlreadyReported(Exception):
-    """The statement uses a name whose own error is reported."""
-
-
-class Unqualified(PropcError):
-    pass
-
-
-Value = Quantity | Choice | Function | RunNames | Formula
-Scope = ChainMap[str, Value | Unusable]
-
-CONSTANTS: dict[str, Value | Unusable] = {"pi": Quantity.number(Fraction(math.pi))}
 _NODE_COST = 4  # In terms, for the limit on unrolling.
 _WORTH_FORESEEING = 100_000
-_ARGUMENT_COUNTS = {
-    **dict.fromkeys(["abs", "argmax", "argmin", "flatten", "len", "sum", "value"], (1, 1)),
-    **dict.fromkeys(["max", "min"], (1, math.inf)),
-    "range": (1, 3),
-}
-
-
-def _kind(value: Value) -> str:
-    kinds = {Quantity: "a number", Choice: "an `argmax` or `argmin`", Function: "a function", RunNames: "a run"}
-    return kinds.get(type(value), "a condition")
 
 
 class Evaluator:
@@ -128,14 +84,14 @@ class Evaluator:
     def quantity(self, node: Node, scope: Scope) -> Quantity:
         value = self.value(node, scope)
         if not isinstance(value, Quantity):
-            raise PropcError(f"expected a number, and this is {_kind(value)}", self.span(node))
+            raise PropcError(f"expected a number, and this is {kind_of(value)}", self.span(node))
         return value
 
     def formula(self, node: Node, scope: Scope) -> Formula:
         value = self.value(node, scope)
         if isinstance(value, Quantity | Choice | Function | RunNames):
             hint = "compare it with something"
-            raise PropcError(f"expected a condition, and this is {_kind(value)}", self.span(node), hint)
+            raise PropcError(f"expected a condition, and this is {kind_of(value)}", self.span(node), hint)
         return value
 
     def integer(self, node: Node, scope: Scope) -> int:
@@ -150,7 +106,7 @@ class Evaluator:
     def _name(self, parts: list[Any], scope: Scope, span: Span) -> Value:
         name = str(parts[0])
         if name not in scope:
-            hint = did_you_mean(name, [*scope, *_ARGUMENT_COUNTS])
+            hint = did_you_mean(name, [*scope, *ARGUMENT_COUNTS])
             raise PropcError(f"`{name}` is not defined", span, hint)
         self.used.add(name)
         value = scope[name]
@@ -164,7 +120,7 @@ class Evaluator:
     def _qualified(self, parts: list[Any], scope: Scope, span: Span) -> Value:
         run = self._name(parts, scope, self.span(parts[0]))
         if not isinstance(run, RunNames):
-            raise PropcError(f"`{parts[0]}` is {_kind(run)}, not a run", span, "`runs a, b` names runs")
+            raise PropcError(f"`{parts[0]}` is {kind_of(run)}, not a run", span, "`runs a, b` names runs")
         if len(parts) > 2:
             return self._call(parts[1:], scope, span, run.scope)
         return self._name(parts[1:], run.scope, span)
@@ -244,7 +200,7 @@ class Evaluator:
                 shared = range(min(choice.scores.array.size, index.scores.array.size))
                 formula = Or(tuple(And((self._wins(choice, k, span), self._wins(index, k, span))) for k in shared))
             return formula if operator == "==" else Not(formula, span)
-        raise PropcError(f"`{operator}` cannot compare {_kind(left)} with {_kind(right)}", span)
+        raise PropcError(f"`{operator}` cannot compare {kind_of(left)} with {kind_of(right)}", span)
 
     def _wins(self, choice: Choice, winner: int, span: Span) -> Formula:
         self.algebra.charge(choice.scores.array.size, span)
@@ -368,15 +324,15 @@ class Evaluator:
     def _call(self, parts: list[Any], scope: Scope, span: Span, home: Scope | None = None) -> Value:
         name, arguments = str(parts[0]), parts[1:]
         home = scope if home is None else home
-        is_builtin = name in _ARGUMENT_COUNTS and not isinstance(home.get(name), Function)
+        is_builtin = name in ARGUMENT_COUNTS and not isinstance(home.get(name), Function)
         function = None if is_builtin else self._name(parts, home, span)
         if isinstance(function, Function):
             fewest = len(function.parameters)
             most: float = fewest
         elif function is None:
-            fewest, most = _ARGUMENT_COUNTS[name]
+            fewest, most = ARGUMENT_COUNTS[name]
         else:
-            raise PropcError(f"`{name}` is {_kind(function)}, not a function", span)
+            raise PropcError(f"`{name}` is {kind_of(function)}, not a function", span)
         if not fewest <= len(arguments) <= most:
             wanted = str(fewest) if fewest == most else f"{fewest} to {most}"
             raise PropcError(f"`{name}` takes {wanted} argument(s), not {len(arguments)}", span)
@@ -384,37 +340,4 @@ class Evaluator:
             values = [self.value(argument, scope) for argument in arguments]
             bound: dict[str, Value | Unusable] = dict(zip(function.parameters, values, strict=True))
             return self.value(function.body, function.scope.new_child(bound))
-        return self._builtin(name, self._quantities(arguments, scope), arguments[0].data == "generator", span)
-
-    def _builtin(self, name: str, operands: list[Quantity], is_generator: bool, span: Span) -> Value:
-        first = operands[0]
-        match name:
-            case "abs":
-                return self.algebra.extremum(True, [first, self.algebra.negate(first, span)], span)
-            case "argmax" | "argmin":
-                if not first.array.size:
-                    raise PropcError(f"`{name}` of nothing has no value", span)
-                return Choice(first, name == "argmax")
-            case "flatten":
-                return first.with_array(first.array.reshape(-1))
-            case "len":
-                return Quantity.number(first.length(span), is_index=True)
-            case "range":
-                return self._range([operand.integer(span) for operand in operands], span)
-            case "value":
-                return replace(first, unit=None)
-        if len(operands) == 1:
-            self.algebra.charge(first.array.size, span)
-            operands = list((first if is_generator else first.with_array(first.array.reshape(-1))).rows(span))
-        if name == "sum":
-            return self.algebra.add([Quantity.number(0), *operands], span)
-        return self.algebra.extremum(name == "max", operands, span)
-
-    def _range(self, arguments: list[int], span: Span) -> Quantity:
-        if arguments[2:] == [0]:
-            raise PropcError("the step of a range cannot be zero", span)
-        numbers = range(*arguments)
-        if max(map(abs, arguments)) > MAX_TENSOR_SIZE:
-            raise PropcError(f"a range may reach {MAX_TENSOR_SIZE:,} at the most", span)
-        self.algebra.charge(len(numbers) // 64, span)
-        return Quantity(np.arange(numbers.start, numbers.stop, numbers.step), is_index=True, holds="numbers")
+        return builtin(self.algebra, name, self._quantities(arguments, scope), arguments[0].data == "generator", span)

@@ -15,23 +15,14 @@ from propc.speclang.affine import FIRST_OUTPUT
 from propc.speclang.datasets import load_data
 from propc.speclang.declarations import Declaration, read_declaration, unquote
 from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
-from propc.speclang.expressions import (
-    CONSTANTS,
-    AlreadyReported,
-    Evaluator,
-    Function,
-    RunNames,
-    Scope,
-    Unqualified,
-    Unusable,
-    Value,
-)
+from propc.speclang.expressions import Evaluator
 from propc.speclang.family import Family
 from propc.speclang.formula import And, Formula, reads_outputs
 from propc.speclang.limits import MAX_TENSOR_SIZE
 from propc.speclang.members import Members
 from propc.speclang.parsing import Node
 from propc.speclang.prop_syntax import parse_tree
+from propc.speclang.scopes import CONSTANTS, AlreadyReported, Function, RunNames, Scope, Unqualified, Unusable, Value
 from propc.speclang.spec import ARITHMETICS, Arithmetic, Property, Run, Signature, Spec, Tensor, Variant
 from propc.speclang.tensors import Quantity, bounds
 
