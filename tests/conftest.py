@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import closing
 
 import pytest
@@ -43,3 +44,11 @@ def cluster(tmp_path_factory):
     with closing(Cluster(tmp_path_factory.mktemp("cluster"), workers=2)) as running:
         running.wait_for_workers()
         yield running
+
+
+@pytest.fixture(autouse=True)
+def own_recursion_limit():
+    """auto_LiRPA raises it so far that a later test of deep nesting would overflow the stack."""
+    limit = sys.getrecursionlimit()
+    yield
+    sys.setrecursionlimit(limit)
