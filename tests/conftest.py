@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import propc
 from propc.runtime.bounds.box_bounds import load_kernel
 
+RECURSION_LIMIT = sys.getrecursionlimit()
+
 
 def pytest_configure():
     """The processes that run the tests already fill the cores."""
@@ -49,6 +51,4 @@ def cluster(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_recursion_limit():
     """auto_LiRPA raises it so far that a later test of deep nesting would overflow the stack."""
-    limit = sys.getrecursionlimit()
-    yield
-    sys.setrecursionlimit(limit)
+    sys.setrecursionlimit(RECURSION_LIMIT)
