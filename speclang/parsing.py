@@ -1,12 +1,17 @@
 """Runs a Lark grammar and turns its failures into diagnostics."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any, Protocol
 
 from lark import Lark, Token, Tree, UnexpectedToken
+from lark import __version__ as lark_version
+from lark.grammar import Rule
+from lark.lexer import TerminalDef
 
+from propc.speclang.cache import cache_name, keep, kept
 from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
 
 _DESCRIPTIONS = {
@@ -38,8 +43,18 @@ Split = Callable[[Iterable[Token]], Iterator[list[Token]]]
 
 @cache
 def grammar(name: str, start: tuple[str, ...]) -> Lark:
+    """Building the tables takes longer than reading most specs. Lark's own cache of them is a pickle."""
     text = files("propc.grammars").joinpath(name).read_text(encoding="utf-8")
-    return Lark(text, parser="lalr", lexer="basic", start=list(start))
+    options = {"parser": "lalr", "lexer": "basic", "start": list(start)}
+    cached = cache_name([repr((text, options, lark_version)).encode()], ".grammar")
+    if not (tables := kept(cached)):
+        data, memo = Lark(text, **options).memo_serialize([TerminalDef, Rule])
+        keep(cached, tables := json.dumps({"data": data, "memo": memo}).encode())
+    return Lark.load(json.loads(tables, object_hook=_with_int_keys))
+
+
+def _with_int_keys(table: dict[str, Any]) -> dict[int | str, Any]:
+    return {int(key) if key.isdigit() else key: value for key, value in table.items()}
 
 
 def span_of(source: Source, part: Node | Token) -> Span:

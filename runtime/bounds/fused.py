@@ -5,15 +5,15 @@ Each has a plain torch form in `relaxations.py`, which other devices use and tes
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from propc.runtime.bounds.jit import jit
 from propc.speclang.numbers import Array, Ints
 
-_compiled: Any = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+_compiled = jit(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
 
 def _arrays(*tensors: Tensor) -> list[Array]:

@@ -1,18 +1,17 @@
 """Bounds a disjunction of rows by a convex mix of their linear bounds, which a maximum is never below."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from propc.runtime.bounds.jit import jit
 from propc.runtime.bounds.propagation import Walk
 from propc.speclang.numbers import Array, Floats, Ints
 
 _SWEEPS, _HALVINGS = 3, 16
-_compiled: Any = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+_compiled = jit(fastmath={"reassoc", "contract"})
 
 
 @_compiled

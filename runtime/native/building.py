@@ -12,7 +12,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from propc.runtime.children import open_answers
-from propc.runtime.native.machine import host, keep
+from propc.runtime.native.machine import host
+from propc.speclang.cache import keep
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,9 +58,9 @@ def _llvm_code(loop: Any, arguments: tuple[Any, ...]) -> tuple[str, str]:
 
 def main() -> None:
     """For `Loop`, which gets the function's name and its object code."""
-    source, arguments, path = pickle.load(sys.stdin.buffer)
+    source, arguments, cached = pickle.load(sys.stdin.buffer)
     text, name = _llvm_code(source(), arguments)
-    keep(path, content := name.encode() + b"\n" + host()[0].emit_object(binding.parse_assembly(text)))
+    keep(cached, content := name.encode() + b"\n" + host()[0].emit_object(binding.parse_assembly(text)))
     with open_answers() as answers:
         answers.write(content)
 

@@ -1,7 +1,6 @@
 """Calls a compiled loop, whose machine code is kept in the user's cache folder."""
 
 import ctypes
-import hashlib
 import pickle
 import struct
 import subprocess
@@ -12,10 +11,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding
-from platformdirs import user_cache_path
 
 from propc.runtime.children import OPENING, start_module
-from propc.runtime.native.machine import host, kept
+from propc.runtime.native.machine import host
+from propc.speclang.cache import cache_name, kept
 from propc.speclang.errors import PropcError
 
 # In numba's calling convention, places for the result and for an exception come first, and a status is returned.
@@ -45,20 +44,20 @@ class Loop:
         """The function, and the engine that holds its code."""
         machine, facts = host()
         sources = [repr((kinds, facts)).encode(), *(file.read_bytes() for file in self._files)]
-        path = user_cache_path("propc") / f"{hashlib.sha256(b''.join(sources)).hexdigest()}.loop"
-        content = kept(path) or self._build(path, arguments)
+        name = cache_name(sources, ".loop")
+        content = kept(name) or self._build(name, arguments)
         symbol, _, code = content.partition(b"\n")
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         if not (address := engine.get_function_address(symbol.decode())):
-            raise PropcError(f"cannot load the compiled loop in {path}")
+            raise PropcError(f"cannot load the compiled loop {name}, of the cache folder")
         return _ENTRY(address), (engine, code)
 
-    def _build(self, path: Path, arguments: tuple[Any, ...]) -> bytes:
+    def _build(self, name: str, arguments: tuple[Any, ...]) -> bytes:
         """In another process, which still fills the cache if this one runs out of time."""
         builder = start_module("propc.runtime.native.building", {"NUMBA_DISABLE_JIT": "0"}, subprocess.PIPE)
-        content, errors = builder.communicate(pickle.dumps((self._source, arguments, path)))
+        content, errors = builder.communicate(pickle.dumps((self._source, arguments, name)))
         if builder.returncode:
             raise PropcError(f"cannot compile a loop: {errors.decode(errors='replace').strip()[-500:]}")
         return content.partition(OPENING)[2]
