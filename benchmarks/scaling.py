@@ -2,8 +2,8 @@
 
     python benchmarks/scaling.py FOLDER
 
-FOLDER is VNN-COMP's acasxu benchmark. Times are for the whole command. The scheduler and the workers listen on
-127.0.0.1 and are running beforehand. They share this machine's cores with the command itself.
+FOLDER is VNN-COMP's acasxu benchmark. Times are for the whole command, as medians of three alternating runs. The
+schedulers and the workers listen on 127.0.0.1 and are running beforehand. They share the cores with the command itself.
 """
 
 import csv
@@ -76,24 +76,24 @@ def task_cost(name: str, cluster: Cluster | None) -> None:
                 print(f"{name}, {size / 1e6:.0f} MB: {trip:.2f} ms, propc {own:.2f} ms, scheduler {scheduler:.2f} ms")
 
 
-def compare(name: str, one: dict[str, float], two: dict[str, float]) -> None:
-    for job in one:
-        print(f"{job} on {name}: {one[job]:.1f} s, then {two[job]:.1f} s, {one[job] / two[job]:.2f} times", flush=True)
-    record(f"suite on {name}", one["suite"] / two["suite"])
+def compare(name: str, jobs: dict[str, list[object]], option: str, one: object, two: object) -> None:
+    for job, words in jobs.items():
+        slow, quick = np.median([[seconds(words, option, value) for value in (one, two)] for _ in range(3)], axis=0)
+        print(f"{job} on {name}: {slow:.1f} s, then {quick:.1f} s, {slow / quick:.2f} times", flush=True)
+        if job == "suite":
+            record(f"suite on {name}", slow / quick)
 
 
 def main(folder: Path, scratch: Path) -> None:
-    jobs, by_size = commands(folder, scratch), []
+    jobs = commands(folder, scratch)
     seconds(jobs["suite"], "--jobs", 2)  # Fills the caches.
-    compare("processes", *({job: seconds(words, "--jobs", n) for job, words in jobs.items()} for n in (1, 2)))
+    compare("processes", jobs, "--jobs", 1, 2)
     task_cost("processes", None)
-    with closing(Cluster(scratch, workers=0)) as cluster:
-        for _ in range(2):
-            cluster.add_worker()
-            cluster.wait_for_workers()
-            by_size.append({job: seconds(words, "--cluster", cluster.address) for job, words in jobs.items()})
-        compare("Dask", *by_size)
-        task_cost("Dask", cluster)
+    (other := scratch / "other").mkdir()
+    with closing(Cluster(scratch, workers=1)) as one, closing(Cluster(other, workers=2)) as two:
+        one.wait_for_workers(), two.wait_for_workers()
+        compare("Dask", jobs, "--cluster", one.address, two.address)
+        task_cost("Dask", two)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ _FUNCTIONS: dict[net.FunctionName, Callable[[Array], Any]] = {
     "sign": np.sign,
 }
 _CHUNK_VALUES = 1 << 21
+_LARGEST_DENSE, _SPARSE_SHARE = 1 << 18, 1 / 32  # Entries of a matrix, and the share of them that are not zero.
 _STEEPEST = 1e30  # Keeps an overflowed slope from turning a zero into NaN.
 # From the argument and the result.
 _SLOPES: dict[net.FunctionName, Callable[[Array, Array], Any]] = {
@@ -60,6 +61,7 @@ class Evaluator:
         for node in self.nodes[1:]:
             self._varies.append(any(self._varies[source] for source in net.sources(node)))
         self._repeats: dict[net.Index, bool] = {}
+        self._packed: dict[str, tuple[Array, Any]] = {}  # A weight, and the form in which it is multiplied.
 
     def outputs(self, points: Array) -> Array:
         """A column for each column of `points`, a few at a time."""
@@ -183,9 +185,14 @@ class Evaluator:
             case _:
                 assert_never(node)
 
-    def _matrix(self, node: net.Dense) -> Array:
-        """Outputs by inputs."""
-        return self.weights[node.weight] if node.transposed else self.weights[node.weight].T
+    def _matrix(self, node: net.Dense) -> Any:
+        """Outputs by inputs. It is sparse if it is large, mostly zeros, and applied to a single run."""
+        matrix = weight = self.weights[node.weight]
+        if weight.size > _LARGEST_DENSE and weight.size == node.size * self.nodes[node.source].size:
+            if self._packed.get(node.weight, [None])[0] is not weight:  # Repair replaces weights.
+                self._packed[node.weight] = weight, _packed(weight)
+            matrix = self._packed[node.weight][1]
+        return matrix if node.transposed else matrix.T
 
     def _scatter(self, node: net.Index, above: Array, size: int) -> Array:
         count = above.shape[1]
@@ -227,7 +234,16 @@ class Evaluator:
         return inside.reshape(-1, count)
 
 
-def _times(matrix: Array, columns: Array) -> Array:
+def _packed(weight: Array) -> Any:
+    if np.count_nonzero(is_used := weight != 0) > _SPARSE_SHARE * weight.size:
+        return weight
+    from scipy.sparse import csr_array
+
+    places = np.divmod(np.flatnonzero(is_used), weight.shape[1])
+    return csr_array((weight[places], places), weight.shape)
+
+
+def _times(matrix: Any, columns: Array) -> Array:
     """`matrix` times each run of as many rows as it has columns: runs by outputs by points."""
     runs = columns.reshape(-1, matrix.shape[1], columns.shape[1])
     if len(runs) == 1:

@@ -267,3 +267,15 @@ def test_the_smallest_model_of_each_family(family):
     expected = np.array([model.run(point) for point in points]).T
     found = Evaluator(model.net, np.float32).forward(points.T)[0]
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_large_pruned_layer(transposed, runs):
+    weight = normal(600, 500) * (normal(600, 501)[:, 1:] > 2.3)
+    inputs = {"x": [runs, weight.shape[transposed]]}
+    lowered = assert_lowered([("Gemm", "x w", "y", {"transB": transposed})], inputs, {"w": weight})
+    evaluator, point = Evaluator(lowered, np.float64), normal(lowered.nodes[0].size, 1)
+    before = evaluator.outputs(point)
+    evaluator.weights.update({name: -weight for name, weight in evaluator.weights.items()})
+    np.testing.assert_allclose(evaluator.outputs(point), -before)
