@@ -18,6 +18,7 @@ from propc.compiler.lint import Finding, lint
 from propc.compiler.matrices import load_npz, spec_matrices
 from propc.properties import Compilable
 from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
+from propc.speclang.collector import collector_paused
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source, write_atomically
 from propc.speclang.numbers import Array
@@ -66,10 +67,12 @@ class Specification(Compilable):
     def _circuit(self) -> Circuit:
         return Circuit.of(self.compiled)
 
+    @collector_paused()
     def matrices(self) -> dict[str, Array]:
         """The arrays of an `.npz` export."""
         return spec_matrices(self.compiled, self._circuit)
 
+    @collector_paused()
     def head(self, *, relu: bool = False) -> MarginHead:
         """A `torch.nn.Module` from the model's outputs to margins, compared with the spec's own evaluation."""
         from propc.compiler.torch_head import MarginHead
@@ -78,6 +81,7 @@ class Specification(Compilable):
         check_margins(self.compiled, self._circuit, "the torch head", head.margins)
         return head
 
+    @collector_paused()
     def save(
         self,
         path: StrPath,
@@ -100,6 +104,7 @@ class Specification(Compilable):
         write_atomically(files, [*self.files, *with_weight_files(_files(model))])
         return list(map(str, files))
 
+    @collector_paused()
     def lint(self, model: ModelSources | None = None) -> list[Finding]:
         findings = list(lint(self.compiled, self.source))
         if model is not None:
@@ -122,6 +127,7 @@ class Specification(Compilable):
         return member_margins(self.compiled, Models(self.compiled, model, input_shape), method_named(method))
 
 
+@collector_paused()
 def load(
     path: StrPath,
     *,

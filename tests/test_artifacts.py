@@ -1,6 +1,7 @@
 """Written files: proved against their spec, refused once changed, and readable in every later release."""
 
 import copy
+import gc
 import json
 from fractions import Fraction
 
@@ -132,3 +133,16 @@ def test_a_fused_family_has_a_query_for_each_member(load, tmp_path):
     spec = load("input x in [0, 9]\noutput y\nproperty p for c in [1, 5] { assume x <= c require y < 2 * c - 2 }")
     graph_file, *queries = spec.save(tmp_path / "f.onnx", mlp([([[1]], [0])]))
     assert [answer(query, graph_file) for query in queries] == ["sat", "unsat"]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_collector_is_left_as_it_was_found(load, tmp_path, is_on):
+    (gc.enable if is_on else gc.disable)()
+    try:
+        propc.load(EXAMPLES / "controller.prop").save(tmp_path / "spec.onnx")
+        assert gc.isenabled() == is_on
+        with pytest.raises(propc.PropcError):
+            load("input")
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()

@@ -42,8 +42,7 @@ def commands() -> None:
 
 
 def main() -> None:
-    # Reading a spec makes many small objects and no cycles, so collecting would only cost time.
-    gc.disable()
+    gc.disable()  # For the whole of one command, as `collector_paused` does for a call.
     # Idle BLAS threads would spin for long on the cores that the search's own threads need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "14")
     try:

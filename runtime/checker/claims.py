@@ -11,6 +11,7 @@ import numpy as np
 
 from propc.runtime.checker.logic import Logic, both_ways, conjunction_terms
 from propc.runtime.checker.regions import Box, Regions, equal_inputs
+from propc.speclang.collector import collector_paused
 from propc.speclang.formula import And, Bounds, Formula, Or
 from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Property
@@ -22,6 +23,7 @@ class Claim:
     Goal k says that `statements[k]` holds, or that the point breaks a part of the assumption that no box expresses.
     """
 
+    @collector_paused()
     def __init__(self, prop: Property, variant: int) -> None:
         self.property, self.variant, self.signature = prop, variant, prop.signature
         self.members = np.flatnonzero(prop.family.variant_of == variant) if prop.family else np.zeros(1, np.int64)
