@@ -26,7 +26,7 @@ def draw(figures: dict[str, float], families: Path, output: Path) -> None:
             solved[row["tool"]].append(float(row["seconds"]))
     for tool, seconds in sorted(solved.items(), key=lambda item: -len(item[1])):
         right.step(sorted(seconds), range(1, len(seconds) + 1), where="post", label=tool)
-        right.legend(frameon=False)
+        right.legend(frameon=False, ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1), handlelength=0.8)
     right.set(xscale="log", xlabel="Seconds for the whole process", ylabel="Instances solved, of thirty families")
     for axes in (left, right):
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))

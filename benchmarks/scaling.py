@@ -48,6 +48,15 @@ def commands(folder: Path, scratch: Path) -> dict[str, list[object]]:
     }
 
 
+def slowest(folder: Path, results: Path, scratch: Path) -> Path:
+    """A list of the 20 slowest instances, three times over, on which the cost of a task weighs less."""
+    rows = sorted(csv.reader(results.read_text().splitlines()[1:]), key=lambda row: float(row[3]))[-20:] * 3
+    for name, last in (("instances", lambda row: 100), ("expected", lambda row: row[2])):
+        with (scratch / f"{name}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([folder / row[0], folder / row[1], last(row)] for row in rows)
+    return scratch / "instances.csv"
+
+
 def seconds(words: list[object], *options: object) -> float:
     done = measure(PROPC, *words, *options, env=os.environ | ONE_THREAD)
     assert not done.code, done
@@ -80,13 +89,14 @@ def compare(name: str, jobs: dict[str, list[object]], option: str, one: object, 
     for job, words in jobs.items():
         slow, quick = np.median([[seconds(words, option, value) for value in (one, two)] for _ in range(3)], axis=0)
         print(f"{job} on {name}: {slow:.1f} s, then {quick:.1f} s, {slow / quick:.2f} times", flush=True)
-        if job == "suite":
-            record(f"suite on {name}", slow / quick)
+        if words[0] == "suite":
+            record(f"{job} on {name}", slow / quick)
 
 
 def main(folder: Path, scratch: Path) -> None:
     jobs = commands(folder, scratch)
     seconds(jobs["suite"], "--jobs", 2)  # Fills the caches.
+    jobs["slow suite"] = ["suite", slowest(folder, results := scratch / "results.csv", scratch), "-o", results]
     compare("processes", jobs, "--jobs", 1, 2)
     task_cost("processes", None)
     (other := scratch / "other").mkdir()
@@ -98,4 +108,4 @@ def main(folder: Path, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
-        main(Path(sys.argv[1]), Path(directory))
+        main(Path(sys.argv[1]).resolve(), Path(directory))

@@ -42,6 +42,8 @@ TARGETS = {
     "repair seconds": at_most("Median repair, seconds", 36),
     "agreement mean": Target("Mean agreement after repair, percent", 99.85),
     "agreement least": Target("Least agreement after repair, percent", 99.4),
-    "suite on processes": Target("A suite on two local workers, against one", 1.7),
-    "suite on Dask": Target("A suite on two Dask workers, against one", 1.7),
+    "suite on processes": Target("ACAS Xu on two local workers, against one", 1.7),
+    "suite on Dask": Target("ACAS Xu on two Dask workers, against one", 1.7),
+    "slow suite on processes": Target("Its slowest instances on two local workers, against one", 1.7),
+    "slow suite on Dask": Target("Its slowest instances on two Dask workers, against one", 1.7),
 }
