@@ -123,19 +123,35 @@ class Product:
 Node = Input | Constant | Dense | Conv | Index | Sum | Scale | Relu | Max | Function | Product
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class WeightError:
+    """Bounds the error of a weight that was worked out from the model's own; see `enclosure.py`.
+
+    What a runtime computes is within this many roundings of `magnitude` of the real value, in the runtime's type. The
+    weight in the `Net` is within as many in float64.
+    """
+
+    roundings: int
+    magnitude: Floats | None = None  # In the weight's shape. None stands for the weight's absolute value.
+
+
 @dataclass(frozen=True, slots=True)
 class Net:
-    """The first node is the only `Input` and the last is the output.
-
-    A weight in `inexact` was worked out from the model's own. Each entry is within that many roundings in `dtype`
-    of what a runtime computes, and within as many in float64 of the value that it stands for.
-    """
+    """The first node is the only `Input` and the last is the output. A weight is exact unless it is in `inexact`."""
 
     nodes: tuple[Node, ...]
     weights: Mapping[str, Floats]
     dtype: FloatType = np.float32  # The coarsest type in which the model computes.
-    inexact: Mapping[str, int] = field(default_factory=dict)
-    assumed: tuple[str, ...] = ()  # Operators whose constant results are taken as they came, with no error bound.
+    inexact: Mapping[str, WeightError] = field(default_factory=dict)
+
+    def magnitude(self, name: str) -> Floats:
+        """At least the weight's absolute value. Its rounding errors are relative to this."""
+        error = self.inexact.get(name)
+        return np.abs(self.weights[name]) if error is None or error.magnitude is None else error.magnitude
+
+    def roundings(self, node: Node) -> int:
+        """Those that went into the node's weights."""
+        return sum(self.inexact[name].roundings for name in weight_names(node) if name in self.inexact)
 
 
 def sources(node: Node) -> tuple[int, ...]:

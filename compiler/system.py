@@ -124,7 +124,6 @@ class System:
             net.product_weights([own.weights for own in nets]),
             np.float32 if any(own.dtype == np.float32 for own in nets) else np.float64,
             net.product_weights([own.inexact for own in nets]),
-            tuple(sorted({operator for own in nets for operator in own.assumed})),
         )
 
     @cached_property

@@ -16,7 +16,8 @@ _ABSOLUTE_ERROR = ("sigmoid", "tanh", "sin", "cos", "log")  # Runtimes approxima
 
 def float32_tolerance(network: net.Net, values: Sequence[Floats]) -> Floats:
     """For each output of a forward pass. Errors add in quadrature, since worst cases explode in a deep net."""
-    squared = Evaluator(replace(network, weights={name: w * w for name, w in network.weights.items()}), np.float64)
+    squares = {name: network.magnitude(name) ** 2 for name in network.weights}
+    squared = Evaluator(replace(network, weights=squares), np.float64)
     variances = [np.zeros_like(values[0])]
     for node, value in zip(network.nodes[1:], values[1:], strict=True):
         operands = [values[source] for source in net.sources(node)]
@@ -32,7 +33,7 @@ def float32_tolerance(network: net.Net, values: Sequence[Floats]) -> Floats:
             variance = variance + (_EPSILON * value) ** 2
         else:
             # Everything is scaled up by `unit`, so that a squared bias counts as one rounding of it.
-            unit, terms = _EPSILON**-2, _terms(node, network)
+            unit, terms = _EPSILON**-2, _terms(node, network) + network.roundings(node)
             noise = [unit * own + terms * operand**2 for own, operand in zip(inherited, operands, strict=True)]
             variance = squared.apply(node, noise) / unit
         variances.append(np.where(np.abs(value) < _HUGE, variance + _TINY**2, np.inf))

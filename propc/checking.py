@@ -24,8 +24,7 @@ _MOST_LISTED = 12
 def coverage(arithmetic: Arithmetic, allowances: Sequence[str]) -> str:
     """What a proof in `arithmetic` covers, as the end of a sentence."""
     if arithmetic == "real":
-        given = f", with the constants from {', '.join(allowances)} as a runtime computes them" if allowances else ""
-        return f"real-only: exact arithmetic on the model's weights, not its rounding{given}"
+        return "real-only: exact arithmetic on the model's weights, not its rounding"
     assumed = f", with the documented allowance for {', '.join(allowances)}" if allowances else ""
     return f"valid for {arithmetic} execution{assumed}"
 

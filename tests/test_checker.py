@@ -134,10 +134,10 @@ def test_absorption_is_proved_only_over_the_reals():
     assert cli(*words[:-2], "--arithmetic", "float32").exit_code == 1
 
 
-def test_a_real_proof_names_the_constants_that_it_takes_as_computed(load):
+def test_a_real_proof_covers_a_constant_that_is_not_rational(load):
     model = graph([("Exp", "one", "e"), ("Add", "x e", "y")], {"x": [1, 1]}, {"one": 1.0})
     spec = load("arithmetic real\ninput x in [0, 1]\noutput y\nproperty p { require y <= 4 }")
-    assert "the constants from Exp as a runtime computes them" in str(propc.certify(spec, model, attack=False))
+    assert 0 < propc.certify(spec, model, attack=False).requirements[0].margin <= 3 - np.e
 
 
 def test_a_real_proof_does_not_pass_for_float32(tmp_path):

@@ -117,13 +117,12 @@ def test_rounding_in_a_deep_net_raises_no_alarm(load, last):
     assert system.net.dtype is np.float32
 
 
-def test_a_system_keeps_what_is_inexact_or_assumed(load):
+def test_a_system_keeps_what_is_inexact(load):
     model = graph([("Cos", "v3", "c"), ("Div", "x positive", "h"), ("Add", "h c", "y")], ROW, W)
     spec = load(SPEC).compiled_for(model)
     signature = spec.properties[0].signature
     lowered = Models(spec, model).system(signature, np.array([0, 0, 2])).net
-    assert lowered.assumed == ("Cos",)
-    assert len(lowered.inexact) == 1
+    assert len(lowered.inexact) == 2
     assert lowered.inexact.keys() <= lowered.weights.keys()
 
 

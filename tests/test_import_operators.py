@@ -190,28 +190,6 @@ def test_layers_take_their_bias_and_moves_merge():
     assert lowered.nodes[-1].weight == "file:w"
 
 
-@pytest.mark.parametrize(
-    ("nodes", "roundings", "assumed"),
-    [
-        ([("Add", "half two", "c")], 0, ()),
-        ([("Add", "high three", "c")], 1, ()),
-        ([("Mul", "high two", "c")], 0, ()),
-        ([("Div", "two three", "d"), ("Sqrt", "d", "c")], 2, ()),
-        ([("Div", "two three", "d"), ("Sub", "d high", "c")], 0, ("Sub",)),
-        ([("Div", "two three", "d"), ("Floor", "d", "c")], 0, ("Floor",)),
-        ([("Mul", "tiny tiny", "c")], 0, ("Mul",)),
-        ([("Cos", "high", "c")], 0, ("Cos",)),
-        ([("Cast", "large", "c", {"to": 1})], 1, ()),
-        ([("MatMul", "zeros row", "c")], 0, ()),
-        ([("MatMul", "row row", "c")], 0, ("MatMul",)),
-    ],
-)
-def test_the_error_of_a_folded_constant_is_recorded(nodes, roundings, assumed):
-    weights = W | {"tiny": 1e-30, "large": 2**24 + 1, "zeros": np.zeros(4)}
-    lowered = assert_lowered([*nodes, ("Mul", "x c", "y")], {"x": [2]}, weights)
-    assert (max(lowered.inexact.values(), default=0), lowered.assumed) == (roundings, assumed)
-
-
 def test_the_torch_walk_names_what_it_cannot_bound():
     with pytest.raises(propc.PropcError, match="no bounds for the function `tanh`"):
         torch_bounds(graph([("Tanh", "x", "y")], {"x": [1]}), np.zeros((1, 1)), np.ones((1, 1)), np.eye(1), "IBP")
@@ -220,8 +198,8 @@ def test_the_torch_walk_names_what_it_cannot_bound():
 def test_a_reciprocal_stands_for_the_real_one():
     assert not assert_lowered([("Div", "x half", "y")], {"x": [1]}, W).inexact
     lowered = assert_lowered([("Div", "x three", "y")], {"x": [1]}, W)
-    ((name, count),) = lowered.inexact.items()
-    assert abs(Fraction(lowered.weights[name].item()) * 3 - 1) <= count * 2.0**-53
+    ((name, error),) = lowered.inexact.items()
+    assert abs(Fraction(lowered.weights[name].item()) * 3 - 1) <= error.roundings * 2.0**-53
 
 
 def test_a_cast_to_float32_rounds():

@@ -14,7 +14,7 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[net.Node] = []
         self.recipes: dict[str, Recipe] = {}
-        self.inexact: dict[str, int] = {}  # As in `Net`.
+        self.inexact: dict[str, net.WeightError] = {}  # As in `Net`.
         self._starts = [0]
 
     def add(self, node: net.Node, shape: Sequence[int]) -> Ints:
@@ -37,7 +37,7 @@ class Builder:
     def weight(self, recipe: Recipe) -> str:
         self.recipes[name := f"weight_{len(self.recipes)}"] = recipe
         if isinstance(recipe, Rounded):
-            self.inexact[name] = recipe.roundings
+            self.inexact[name] = net.WeightError(recipe.roundings)
         return name
 
     def constant(self, recipe: Recipe, shape: Sequence[int]) -> Ints:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from propc.compiler import net
+from propc.compiler import enclosure, net
 from propc.compiler.onnx_import.values import Computed, Known, Shape, Unsupported, Value, number, numbered
 from propc.speclang.limits import MAX_TENSOR_SIZE
 from propc.speclang.numbers import Array, Floats, FloatType
@@ -24,8 +24,7 @@ class Builder:
         self.has_doubles = dtype is np.float64
         self.nodes: list[net.Node] = []
         self.weights: dict[str, Floats] = {}
-        self.inexact: dict[str, int] = {}
-        self.assumed: set[str] = set()
+        self.inexact: dict[str, net.WeightError] = {}
 
     def add(self, node: net.Node, shape: Shape) -> Computed:
         check_size(node.size)
@@ -36,8 +35,8 @@ class Builder:
         name = f"file:{value.name}" if value.name else f"derived:{len(self.weights)}"
         if name not in self.weights:
             self.weights[name] = np.array(value.array, np.float64, order="C")
-        if value.roundings:
-            self.inexact[name] = value.roundings
+        if value.error:
+            self.inexact[name] = value.error
         return name
 
     def computed(self, value: Value) -> Computed:
@@ -121,14 +120,15 @@ class Builder:
         if not divisor.array.all():
             raise Unsupported("it divides by zero")
         array = divisor.array.astype(np.float64)
-        is_power_of_two = bool((np.abs(np.frexp(array)[0]) == 0.5).all())
-        return self.multiply(value, Known(np.asarray(1 / array), None, divisor.roundings + (not is_power_of_two)))
+        if not divisor.error and (np.abs(np.frexp(array)[0]) == 0.5).all():  # Powers of two.
+            return self.multiply(value, Known(np.asarray(1 / array)))
+        return self.multiply(value, Known.of(enclosure.apply("reciprocal", divisor.enclosure)))
 
     def rounded(self, value: Value, roundings: int) -> Value:
         """The same value, allowing for roundings that a runtime makes and the lowering does not."""
         if isinstance(value, Known):
-            return Known(value.array.astype(np.float64), None, value.roundings + roundings)
-        return self.multiply(value, Known(np.ones(()), None, roundings))
+            return Known.of(value.enclosure.rounded(roundings))
+        return self.multiply(value, self.rounded(number(1), roundings))
 
     def relu(self, value: Value) -> Computed:
         return self.add(net.Relu(value.size, self.computed(value).node), value.shape)

@@ -34,7 +34,7 @@ def _tagged(build: Builder, value: Value, low: float, high: float, is_float: boo
 def _whole(value: Value) -> Whole:
     if isinstance(value, Computed) and value.whole:
         return value.whole
-    if isinstance(value, Known) and not value.roundings and (value.array % 1 == 0).all():
+    if isinstance(value, Known) and not value.error and (value.array % 1 == 0).all():
         return Whole(float(value.array.min()), float(value.array.max()), value.array.dtype.kind == "f")
     raise Unsupported("an operand is not known to hold whole numbers")
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from propc.compiler import net
+from propc.compiler import enclosure, net
+from propc.compiler.enclosure import Enclosure
 from propc.compiler.onnx_import.builder import Builder
 from propc.compiler.onnx_import.values import Computed, Known, Unsupported, Value, exact, known, number, numbered
 
@@ -55,14 +56,13 @@ def _power(build: Builder, base: Value, exponent: Value) -> Value:
 
 def _parametric_relu(build: Builder, value: Value, slope: Value) -> Value:
     """With one ReLU, since two would be relaxed apart."""
-    if isinstance(slope, Computed) or slope.roundings:
+    if isinstance(slope, Computed) or slope.error:
         return build.subtract(build.relu(value), build.multiply(build.relu(build.negated(value)), slope))
     leak = slope.array.astype(np.float64)
     rest = np.asarray(1 - leak)
     is_exact = bool(((1 - rest == leak) & (rest + leak == 1)).all())
-    return build.sum(
-        build.multiply(value, slope), build.multiply(build.relu(value), Known(rest, None, int(not is_exact)))
-    )
+    factor = Known(rest, None, None if is_exact else net.WeightError(1))
+    return build.sum(build.multiply(value, slope), build.multiply(build.relu(value), factor))
 
 
 def _leaky_relu(build: Builder, value: Value, *, alpha: float = _DEFAULT_LEAK) -> Value:
@@ -70,7 +70,8 @@ def _leaky_relu(build: Builder, value: Value, *, alpha: float = _DEFAULT_LEAK) -
 
 
 def _at_least(build: Builder, value: Value, floor: Value) -> Value:
-    if isinstance(floor, Known) and floor.size == 1 and len(floor.shape) <= len(value.shape) and not floor.array.any():
+    is_zero = isinstance(floor, Known) and not floor.error and not floor.array.any()
+    if is_zero and floor.size == 1 and len(floor.shape) <= len(value.shape):
         return build.relu(value)
     # A floor that is far away then costs no accuracy.
     return build.sum(value, build.relu(build.subtract(floor, value)))
@@ -100,7 +101,7 @@ def _clip(
     is_ordered = (
         isinstance(floor, Known)
         and isinstance(ceiling, Known)
-        and not (floor.roundings or ceiling.roundings)
+        and not (floor.error or ceiling.error)
         and bool((floor.array <= ceiling.array).all())
     )
     # Two ReLUs side by side bound more tightly than one after the other.
@@ -142,10 +143,13 @@ def _batch_normalization(
     scale, bias, mean, variance = (
         known(item, "scale, bias, mean or variance").shaped(per_channel) for item in statistics
     )
-    spread = variance.array.astype(np.float64) + epsilon
-    if not (spread > np.finfo(np.float32).tiny).all() or (variance.roundings and (variance.array * epsilon < 0).any()):
+    spread = variance.enclosure + Enclosure.of(epsilon)
+    if not (spread.value - spread.radius > np.finfo(np.float32).tiny).all():
         raise Unsupported("its variance is not positive")
-    factor = Known(scale.array / np.sqrt(spread), None, _FACTOR_ROUNDINGS + scale.roundings + variance.roundings)
+    if scale.error or variance.error:
+        factor = Known.of((scale.enclosure / enclosure.apply("sqrt", spread)).rounded(_FACTOR_ROUNDINGS))
+    else:
+        factor = Known(scale.array / np.sqrt(spread.value), None, net.WeightError(_FACTOR_ROUNDINGS))
     # A runtime may compute `x * factor + (bias - mean * factor)`, which rounds the two constants once more.
     centred = build.subtract(value, build.rounded(mean, 1))
     return build.sum(build.multiply(centred, factor), build.rounded(bias, 1))

@@ -3,16 +3,19 @@
 Running one on element numbers shows where each goes, with every attribute and opset treated as ONNX Runtime does.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from propc.compiler import enclosure
 from propc.compiler.onnx_import.builder import Builder
+from propc.compiler.onnx_import.constants import same_at_both_ends
 from propc.compiler.onnx_import.values import (
     Computed,
     Known,
+    Run,
     Unsupported,
     Value,
     is_computed_integer,
@@ -21,8 +24,6 @@ from propc.compiler.onnx_import.values import (
     numbered,
 )
 from propc.speclang.numbers import Array
-
-Run = Callable[[Sequence[Array | None], Mapping[str, Any]], list[Array]]
 
 _OF_ONE_TENSOR = ["DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Reshape", "Resize"]
 _OF_ONE_TENSOR += ["Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Upsample"]
@@ -57,18 +58,15 @@ def move(
     # Number 0 is what Pad and Trilu fill in.
     sources = [number(attributes.get("value", 0)), *moved.values()]
     dtype = np.float32 if sum(source.size for source in sources) <= _FLOAT32_NUMBERS else np.float64
-    feeds: list[Array | None] = []
+    feeds: list[Array | Known | None] = []
     start = 1
     for place, operand in enumerate(operands):
         if operand and place in moved:
             feeds.append(numbered(operand.shape, start).astype(dtype))
             start += operand.size
         else:
-            steering = known(operand, "shape, index or condition") if operand else None
-            if steering and steering.roundings:
-                build.assumed.add(operator)
-            feeds.append(steering.in_runtime if steering else None)
-    results = run(feeds, {key: value for key, value in attributes.items() if key != "value"})
+            feeds.append(known(operand, "shape, index or condition") if operand else None)
+    results = same_at_both_ends(feeds, {key: value for key, value in attributes.items() if key != "value"}, run)
     values = [_picked(build, sources, picks.astype(np.int64)) for picks in results]
     if isinstance(only := sources[-1], Computed) and len(moved) == 1 and all(picks.all() for picks in results):
         return [replace(build.computed(value), whole=only.whole) for value in values]
@@ -81,8 +79,11 @@ def _picked(build: Builder, sources: Sequence[Value], picks: Array) -> Value:
     if any(isinstance(source, Computed) for source in sources):
         return build.pick(sources, picks)
     constants = [source for source in sources if isinstance(source, Known)]
-    precise = np.concatenate([constant.array.ravel() for constant in constants], dtype=np.float64)
-    as_run = np.concatenate([constant.in_runtime.ravel() for constant in constants])
-    roundings = max(constant.roundings for constant in constants)
-    as_run = np.asarray(as_run[picks], constants[1].in_runtime.dtype)
-    return Known(np.asarray(precise[picks]), None, roundings, as_run)
+
+    def pick(*arrays: Array) -> Array:
+        return np.asarray(np.concatenate([array.ravel() for array in arrays])[picks])
+
+    as_run = pick(*(constant.in_runtime for constant in constants)).astype(constants[1].in_runtime.dtype)
+    if not any(constant.error for constant in constants):
+        return Known(as_run)
+    return Known.of(enclosure.joined(pick, [constant.enclosure for constant in constants]), as_run)

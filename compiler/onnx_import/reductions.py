@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from propc.compiler.net import WeightError
 from propc.compiler.onnx_import.builder import Builder
 from propc.compiler.onnx_import.values import Known, Shape, Value, exact, number, numbered
 from propc.speclang.numbers import Array
@@ -72,7 +73,8 @@ def _softmax(build: Builder, rows: Value) -> Value:
     # A runtime rounds `x[j] - max`. Weighted by the softmax, those distances sum to at most `log(width)`,
     # and `max - x[i]` exceeds the distances that are rounded here by no more than that.
     roundings = _NUMERATOR_ROUNDINGS + 2 * math.ceil(math.log(width))
-    ones, one = Known(np.ones((width - 1, 1)), None, roundings), Known(np.ones(1), None, roundings)
+    ones = Known(np.ones((width - 1, 1)), None, WeightError(roundings))
+    one = Known(np.ones(1), None, WeightError(roundings))
     return build.function("reciprocal", build.dense(powers, ones, bias=one))
 
 

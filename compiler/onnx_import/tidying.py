@@ -18,8 +18,8 @@ def finished(build: Builder, output: int) -> net.Net:
                     nodes[place] = biased
     nodes = net.pruned(nodes)
     weights = {name: build.weights[name] for node in nodes for name in net.weight_names(node)}
-    inexact = {name: count for name, count in build.inexact.items() if name in weights}
-    return net.Net(tuple(nodes), weights, build.dtype, inexact, tuple(sorted(build.assumed)))
+    inexact = {name: error for name, error in build.inexact.items() if name in weights}
+    return net.Net(tuple(nodes), weights, build.dtype, inexact)
 
 
 def _with_bias(build: Builder, layer: net.Node, shift: net.Node) -> net.Node | None:
@@ -33,6 +33,7 @@ def _with_bias(build: Builder, layer: net.Node, shift: net.Node) -> net.Node | N
         copies = values.reshape(-1, build.weights[layer.weight].shape[0 if layer.transposed else 1])
     if values.shape == copies[0].shape:
         return replace(layer, bias=shift.weight)
-    if not (copies == copies[0]).all():
+    error = build.inexact.get(shift.weight)
+    if not (copies == copies[0]).all() or (error and error.magnitude is not None):
         return None
-    return replace(layer, bias=build.weight(Known(copies[0], None, build.inexact.get(shift.weight, 0))))
+    return replace(layer, bias=build.weight(Known(copies[0], None, error)))

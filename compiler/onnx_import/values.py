@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 
+from propc.compiler.enclosure import Enclosure
+from propc.compiler.net import WeightError
 from propc.speclang.numbers import Array
 
 Shape = tuple[int, ...]
+Run = Callable[[Sequence[Array | None], Mapping[str, Any]], list[Array]]  # One node alone, in ONNX Runtime.
 LARGEST_WHOLE = 2**24  # Up to here, float32 holds every whole number.
 
 
@@ -42,12 +48,16 @@ class Computed:
 
 @dataclass(frozen=True, slots=True)
 class Known:
-    """A constant. Where `roundings` is not 0, `array` is in float64, and inexact in the sense of `Net.inexact`."""
+    """A constant. It is exact unless it has an `error`, and then `array` is in float64."""
 
     array: Array
     name: str | None = None  # The file's name for it, as long as it is unchanged.
-    roundings: int = 0
+    error: WeightError | None = None
     as_run: Array | None = None  # What ONNX Runtime made of an inexact tensor of the graph.
+
+    @staticmethod
+    def of(enclosure: Enclosure, as_run: Array | None = None) -> Known:
+        return Known(enclosure.value, None, enclosure.error, as_run)
 
     @property
     def shape(self) -> Shape:
@@ -61,9 +71,28 @@ class Known:
     def in_runtime(self) -> Array:
         return self.array if self.as_run is None else self.as_run
 
+    @property
+    def enclosure(self) -> Enclosure:
+        return Enclosure.of(self.array, self.error)
+
+    @property
+    def ends(self) -> list[Array]:
+        """The least and the most that it may be, in the runtime's type, or just itself if it is exact."""
+        if not self.error:
+            return [self.array]
+        dtype, radius = self.in_runtime.dtype, self.enclosure.radius
+        outward = [(self.array - radius, -np.inf), (self.array + radius, np.inf)]
+        return [
+            np.where(radius > 0, np.nextafter(end.astype(dtype), dtype.type(limit)), self.in_runtime)
+            for end, limit in outward
+        ]
+
     def changed(self, change: Callable[[Array], Array]) -> Known:
-        """After a change that rounds nothing."""
-        return Known(np.asarray(change(self.array)), None, self.roundings)
+        """After a change that rounds nothing: a rearrangement, or a change of sign."""
+        error = self.error
+        if error and error.magnitude is not None:
+            error = WeightError(error.roundings, np.abs(change(error.magnitude)))
+        return Known(np.asarray(change(self.array)), None, error)
 
     def shaped(self, shape: Shape) -> Known:
         return self if shape == self.shape else self.changed(lambda array: array.reshape(shape))
@@ -82,15 +111,22 @@ def number(value: float) -> Known:
 
 def known(value: Value, role: str) -> Known:
     if isinstance(value, Computed):
-        raise Unsupported(f"its {role} depends on the input")
+        raise Unsupported(f"its {role} depends on the input, or comes from an operator that is not folded")
     return value
 
 
 def exact(value: Value, role: str) -> Array:
     constant = known(value, role)
-    if constant.roundings:
+    if constant.error:
         raise Unsupported(f"its {role} is the result of rounding")
     return constant.array
+
+
+@cache
+def keyword_parameters(rule: Callable[..., Any]) -> frozenset[str]:
+    """A rule honours the attributes that it takes by keyword."""
+    parameters = inspect.signature(rule).parameters.values()
+    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
 
 
 def numbered(shape: Shape, start: int = 0) -> Array:

@@ -1,9 +1,9 @@
 """Walks an ONNX graph, and folds each node or hands it to its rule."""
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,21 @@ import onnx
 from onnx import helper, numpy_helper
 
 from propc.compiler import net
+from propc.compiler.enclosure import NoEnclosure
 from propc.compiler.onnx_import import counting, elementwise, matrices, moves, reductions, windows
 from propc.compiler.onnx_import.builder import Builder
 from propc.compiler.onnx_import.constants import folded
 from propc.compiler.onnx_import.tidying import finished
-from propc.compiler.onnx_import.values import Computed, Known, Shape, Unsupported, Value, is_computed_integer, numbered
+from propc.compiler.onnx_import.values import (
+    Computed,
+    Known,
+    Shape,
+    Unsupported,
+    Value,
+    is_computed_integer,
+    keyword_parameters,
+    numbered,
+)
 from propc.compiler.onnx_io import Session, opset_of
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array, FloatType
@@ -32,7 +42,7 @@ def import_net(model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatTyp
         for node in _needed_nodes(model.graph):
             try:
                 walk.visit(node)
-            except Unsupported as detail:
+            except (NoEnclosure, Unsupported) as detail:
                 reason = f"there is no bound rule for the {node.op_type} node `{node.name or node.output[0]}`"
                 raise net.NoRule(origin, f"{reason}: {detail}" if detail.args else reason) from None
     try:
@@ -45,7 +55,7 @@ def import_net(model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatTyp
     result = finished(walk.build, joined.node)
     if not all(node.size for node in result.nodes):
         raise net.NoRule(origin, "there is no bound rule for an empty tensor")
-    if not all(np.isfinite(weight).all() for weight in result.weights.values()):
+    if not all(np.isfinite(result.magnitude(name)).all() for name in result.weights):
         raise net.NoRule(origin, "there is no bound rule for a weight that is not finite")
     return result
 
@@ -57,13 +67,6 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             wanted.update(filter(None, node.input))
             nodes.append(node)
     return nodes[::-1]
-
-
-@cache
-def _attribute_names(operator: str) -> frozenset[str]:
-    """A rule honours the attributes that it takes by keyword."""
-    parameters = inspect.signature(RULES[operator]).parameters.values()
-    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -109,24 +112,24 @@ class _Walk:
             return [Known(np.array(given[0].shape[attributes.get("start") : attributes.get("end")], np.int64))]
         if operator == "Size":
             return [Known(np.array(given[0].size, np.int64))]
-        constants = [operand for operand in given if isinstance(operand, Known)]
-        is_constant = len(constants) == len(given)
-        is_move = operator in moves.MOVED and not (is_constant and moves.blending_attribute(operator, attributes))
-        if is_move and (
-            not is_constant or any(operand and _is_inexact(operand) for operand in operands[moves.MOVED[operator]])
-        ):
-            return moves.move(self.build, operator, operands, attributes, partial(self._run, node))
+        is_constant = all(isinstance(operand, Known) for operand in given)
+        run = partial(self._run, node)
+        if operator in moves.MOVED and not (is_constant and moves.blending_attribute(operator, attributes)):
+            if not is_constant or any(map(_is_inexact, given)):
+                return moves.move(self.build, operator, operands, attributes, run)
+            results = run([operand.array if isinstance(operand, Known) else None for operand in operands], attributes)
+            return list(map(Known, results, node.output))
         if is_constant:
             if operator.startswith(_NOT_CONSTANT):
                 raise Unsupported("its value may not be constant")
-            results = self._run(node, [o.in_runtime if isinstance(o, Known) else None for o in operands], attributes)
-            named = zip(results, node.output, strict=True)
-            if is_move and not any(map(_is_inexact, constants)):
-                return [Known(result, name) for result, name in named]
-            return [folded(self.build, operator, constants, result, name) for result, name in named]
+            constants = [operand if isinstance(operand, Known) else None for operand in operands]
+            if found := folded(self.build, operator, constants, attributes, run):
+                named = zip(found, node.output, strict=True)
+                return [value if value.error else replace(value, name=name) for value, name in named]
+            operands = [self._unfolded(operator, constants[0]), *operands[1:]]
         if operator not in RULES:
             raise Unsupported
-        for name in sorted(attributes.keys() - _attribute_names(operator)):
+        for name in sorted(attributes.keys() - keyword_parameters(RULES[operator])):
             raise Unsupported(f"it has the attribute `{name}`")
         if operator == "BatchNormalization" and any(node.output[1:]):
             raise Unsupported("it is in training mode")
@@ -137,6 +140,14 @@ class _Walk:
         result = RULES[operator](self.build, *operands, **attributes)
         is_count = operator == "ReduceSum" and is_computed_integer(given[0])
         return [counting.counted(self.build, result, given[0]) if is_count else result]
+
+    def _unfolded(self, operator: str, first: Known | None) -> Computed:
+        """The first operand as a node, so that the checker bounds the operator's error as it does any other's."""
+        if operator not in RULES or first is None or first.in_runtime.dtype not in (np.float32, np.float64):
+            raise Unsupported("the error of its constant result has no bound")
+        if first.in_runtime.dtype == np.float32:
+            self.build.dtype = np.float32
+        return self.build.computed(first)
 
     def _run(
         self, node: onnx.NodeProto, operands: Sequence[Array | None], attributes: Mapping[str, Any]
@@ -162,4 +173,4 @@ class _Walk:
 
 
 def _is_inexact(value: Value) -> bool:
-    return isinstance(value, Known) and value.roundings > 0
+    return isinstance(value, Known) and value.error is not None

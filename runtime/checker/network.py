@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, assert_never
@@ -26,13 +26,18 @@ _LARGEST_SPARSE = 1 << 23  # Entries of a convolution. Up to here, leaving out d
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """The sum of `bias` and each matrix times its source. A runtime rounds `roundings` times more on the way."""
+    """The sum of `bias` and each matrix times its source. A runtime rounds `roundings` times more on the way.
+
+    Those errors are relative to the same sum over absolute values. If a weight is itself a sum that cancels, they are
+    relative to `envelope`, which has the magnitudes of the weights in their place.
+    """
 
     size: int
     sources: tuple[int, ...]
     matrices: tuple[Matrix, ...]
     bias: Array | None = None
     roundings: int = 0
+    envelope: Linear | None = None
 
     @cached_property
     def magnitudes(self) -> tuple[Matrix, ...]:
@@ -46,6 +51,8 @@ class Linear:
         """By domain, from the sources' reaches: a bound on any product of some of the factors since the last
         nonlinear step. A runtime may fold or reorder those, so any may overflow, or magnify an underflow.
         """
+        if self.envelope:
+            return self.envelope.reach(before, magnitudes)
         start = 1 if self.bias is None else 1 + np.abs(self.bias).max()
         return start + sum(gain * reach for gain, reach in zip(self._gains, before, strict=True))
 
@@ -120,29 +127,21 @@ def lowered(model: net.Net) -> Network:
 
 
 def _lower(network: Network, model: net.Net, node: net.Node, sources: tuple[int, ...]) -> int:
-    size, weights = node.size, [model.weights[name] for name in net.weight_names(node)]
-    inexact = sum(model.inexact.get(name, 0) for name in net.weight_names(node))
+    size = node.size
     match node:
         case net.Input():  # The one rounding is the cast.
             return network.linear(Linear(size, (network.nonlinear("input", size),), (None,), roundings=1))
-        case net.Constant():  # A module's Python number is rounded before use, here and as a factor.
-            return network.linear(Linear(size, (), (), weights[0].ravel(), 1 + inexact))
-        case net.Scale():
-            return network.linear(Linear(size, sources, (weights[0].ravel(),), roundings=2 + inexact))
+        case net.Constant() | net.Scale() | net.Dense() | net.Conv():
+            names = net.weight_names(node)
+            step = _weighted(node, sources, [model.weights[name] for name in names])
+            if any(model.inexact[name].magnitude is not None for name in names if name in model.inexact):
+                envelope = _weighted(node, sources, [model.magnitude(name) for name in names])
+                step = replace(step, roundings=envelope.roundings, envelope=envelope)
+            return network.linear(replace(step, roundings=step.roundings + model.roundings(node)))
         case net.Sum():
             return network.linear(Linear(size, sources, (None,) * len(sources), roundings=len(sources) - 1))
         case net.Index():
             return _picked(network, sources, node.picks)
-        case net.Dense():
-            matrix = weights[0] if node.transposed else weights[0].T
-            terms, bias = int((matrix != 0).sum(axis=1).max()), np.resize(weights[1], size) if node.bias else None
-            return network.linear(
-                Linear(size, sources, (_repeated(matrix, size),), bias, terms + bool(node.bias) + inexact)
-            )
-        case net.Conv():
-            bias = np.repeat(weights[1], size // len(weights[0])) if node.bias else None
-            terms = weights[0][0].size + bool(node.bias)
-            return network.linear(Linear(size, sources, (_convolution(node, weights[0]),), bias, terms + inexact))
         case net.Relu():
             return network.nonlinear("relu", size, *sources)
         case net.Product():
@@ -160,6 +159,29 @@ def _lower(network: Network, model: net.Net, node: net.Node, sources: tuple[int,
                     Linear(len(picks), (a, network.nonlinear("relu", len(picks), excess)), (None, None))
                 )
             return place
+        case _:
+            assert_never(node)
+
+
+def _weighted(
+    node: net.Constant | net.Scale | net.Dense | net.Conv, sources: tuple[int, ...], weights: Sequence[Floats]
+) -> Linear:
+    """The node's step if its weight, and then its bias, are `weights`."""
+    size = node.size
+    match node:
+        case net.Constant():  # A module's Python number is rounded before use, here and as a factor.
+            return Linear(size, (), (), weights[0].ravel(), roundings=1)
+        case net.Scale():
+            return Linear(size, sources, (weights[0].ravel(),), roundings=2)
+        case net.Dense():
+            matrix = weights[0] if node.transposed else weights[0].T
+            bias = np.resize(weights[1], size) if node.bias else None
+            terms = int((matrix != 0).sum(axis=1).max()) + len(weights[1:])
+            return Linear(size, sources, (_repeated(matrix, size),), bias, terms)
+        case net.Conv():
+            bias = np.repeat(weights[1], size // len(weights[0])) if node.bias else None
+            terms = weights[0][0].size + len(weights[1:])
+            return Linear(size, sources, (_convolution(node, weights[0]),), bias, terms)
         case _:
             assert_never(node)
 

@@ -50,11 +50,11 @@ class Subject:
 
     @cached_property
     def allowances(self) -> tuple[str, ...]:
-        """The functions whose accuracy in the runtime is assumed, and the operators behind constants taken as given."""
+        """The functions whose accuracy in the runtime is assumed."""
         if self.arithmetic == "real":
-            return self.system.net.assumed
+            return ()
         kinds = {step.kind for step in self.network.steps if isinstance(step, Nonlinear)} & {*CURVES, "power"}
-        return tuple(sorted({*kinds, *self.system.net.assumed}))
+        return tuple(sorted(kinds))
 
     @cached_property
     def has_differences(self) -> bool:

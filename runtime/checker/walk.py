@@ -79,7 +79,10 @@ class Walk:
             sources, affine = [intervals[s] for s in step.sources], [forms[s] for s in step.sources if forms]
             if isinstance(step, Linear):
                 value = intervals[place] = through(step, sources, 3, slice(RADIUS, SIZE + 1), ends)
-                value[:, SIZE] += 0 if step.bias is None else np.abs(step.bias)[:, None]
+                if step.envelope:
+                    value[:, SIZE] = through(step.envelope, sources, 3, slice(RADIUS, SIZE + 1), ends)[:, SIZE]
+                bias = (step.envelope or step).bias
+                value[:, SIZE] += 0 if bias is None else np.abs(bias)[:, None]
                 if forms:
                     forms[place] = through(step, affine, forms[0].shape[1], slice(RADIUS, RADIUS + 1), ends)
             else:

@@ -1,0 +1,216 @@
+"""Arithmetic on constants, with a bound on the error that holds for any order of evaluation.
+
+This is forward error analysis, as in Higham, "Accuracy and Stability of Numerical Algorithms", chapter 3: a result that
+takes n roundings is within gamma(n) = n u / (1 - n u) times its *magnitude* of the real one, for the unit roundoff u.
+The magnitude is the same computation on absolute values, so a sum that cancels keeps the error of its terms.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from propc.compiler.net import WeightError
+from propc.speclang.numbers import Array, Floats, FloatType
+
+FUNCTION_ROUNDINGS = 32  # The allowance for a function that IEEE 754 does not round correctly.
+_UNIT_ROUNDOFF = 2.0**-24 + 2.0**-50  # Of float32, together with that of the float64 values here.
+_MOST_ROUNDINGS = 1 << 21  # Up to here, gamma(n) is at most n u + 2 (n u)^2.
+_SMALLEST_MAGNITUDE = 2.0**-76  # Even the float64 share of a rounding of this covers an underflow in float32.
+_LARGEST_WHOLE = 2.0**24
+
+
+class NoEnclosure(ValueError):
+    """Says why a constant's error has no bound."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Enclosure:
+    """A constant. `value`, and what any runtime computes, are within `roundings` of `magnitude` of the real one."""
+
+    value: Floats
+    magnitude: Floats  # At least `abs(value)`, in the same shape.
+    roundings: int
+
+    @staticmethod
+    def of(array: Array | float, error: WeightError | None = None) -> Enclosure:
+        value = np.asarray(array, np.float64)
+        if error is not None:
+            return Enclosure(value, np.abs(value) if error.magnitude is None else error.magnitude, error.roundings)
+        is_subnormal = (value != 0) & (np.abs(value) < np.finfo(np.float32).tiny)  # A runtime may read it as zero.
+        is_long_integer = np.asarray(array).dtype.kind in "iu" and bool((np.abs(value) > _LARGEST_WHOLE).any())
+        return _enclosure(value, np.abs(value), int(is_subnormal.any() or is_long_integer))
+
+    @property
+    def radius(self) -> Floats:
+        """How far from `value` the real result and a runtime's may be."""
+        nu = self.roundings * _UNIT_ROUNDOFF
+        return (nu + 2 * nu**2) * self.magnitude
+
+    @property
+    def error(self) -> WeightError | None:
+        """As a `Net` keeps it. Where nothing has cancelled, a few more roundings stand in for the magnitude."""
+        if not self.roundings:
+            return None
+        size = np.abs(self.value)
+        if not (self.magnitude <= 2 * size).all():
+            return WeightError(self.roundings, self.magnitude)
+        ratio = np.divide(self.magnitude, size, out=np.ones(size.shape), where=size > 0).max(initial=1)
+        return WeightError(math.ceil(self.roundings * ratio))
+
+    def moved(self, move: Callable[[Array], Array]) -> Enclosure:
+        """After a rearrangement of its elements."""
+        return Enclosure(np.asarray(move(self.value)), np.asarray(move(self.magnitude)), self.roundings)
+
+    def rounded(self, times: int = 1) -> Enclosure:
+        """The same, allowing for more roundings."""
+        return _enclosure(self.value, self.magnitude, self.roundings + times)
+
+    def require_finite(self, dtype: FloatType) -> None:
+        """No partial result may overflow in `dtype`, whatever the order."""
+        if not (self.magnitude + self.radius <= float(np.finfo(dtype).max)).all():
+            raise NoEnclosure("its constant result is not finite, or may overflow")
+
+    def __neg__(self) -> Enclosure:
+        return Enclosure(-self.value, self.magnitude, self.roundings)
+
+    def __add__(self, other: Enclosure) -> Enclosure:
+        total = self.value + other.value
+        if self.roundings or other.roundings:
+            return _enclosure(total, self.magnitude + other.magnitude, max(self.roundings, other.roundings) + 1)
+        is_exact = _are_float32(total) and _all(total - self.value == other.value, total - other.value == self.value)
+        return _enclosure(total, np.abs(total), int(not is_exact))
+
+    def __sub__(self, other: Enclosure) -> Enclosure:
+        return self + -other
+
+    def __mul__(self, other: Enclosure) -> Enclosure:
+        product = self.value * other.value
+        inherited = self.roundings + other.roundings
+        is_exact = not inherited and _are_float32(self.value, other.value, product)
+        return _enclosure(product, self.magnitude * other.magnitude, inherited + int(not is_exact))
+
+    def __truediv__(self, other: Enclosure) -> Enclosure:
+        quotient = self.value / other.value
+        are_exact = not (self.roundings or other.roundings) and _are_float32(self.value, other.value, quotient)
+        if are_exact and _all(quotient * other.value == self.value):
+            return Enclosure.of(quotient)
+        return self * apply("reciprocal", other)  # A runtime may divide in either way.
+
+
+def _enclosure(value: Array, magnitude: Array, roundings: int) -> Enclosure:
+    if roundings > _MOST_ROUNDINGS:
+        raise NoEnclosure("its constant result is rounded too often to be bounded")
+    if roundings:
+        magnitude = np.where(magnitude == 0, 0, np.maximum(magnitude, _SMALLEST_MAGNITUDE))
+    return Enclosure(np.asarray(value), np.broadcast_to(magnitude, np.shape(value)), roundings)
+
+
+def _all(*conditions: Array) -> bool:
+    return all(np.all(condition) for condition in conditions)
+
+
+def _are_float32(*arrays: Array) -> bool:
+    """Whether float32 holds them, and none is subnormal. Float64 then holds any product of two exactly."""
+    smallest = np.finfo(np.float32).tiny
+    return all(_all(np.float32(array) == array, (array == 0) | (np.abs(array) >= smallest)) for array in arrays)
+
+
+def sum_of_products(operation: Callable[..., Array], *operands: Enclosure) -> Enclosure:
+    """For an `operation` that adds up products of one element of each operand, such as `np.matmul` or `np.sum`."""
+    value = operation(*(operand.value for operand in operands))
+    magnitude = operation(*(operand.magnitude for operand in operands))
+    inherited = sum(operand.roundings for operand in operands)
+    are_whole = all(_all(operand.value % 1 == 0) for operand in operands)
+    if _all(magnitude == 0) or (are_whole and not inherited and _all(magnitude <= _LARGEST_WHOLE)):
+        return Enclosure.of(value)
+    terms = int(np.max(operation(*(np.ones(operand.value.shape) for operand in operands))))
+    return _enclosure(value, magnitude, inherited + terms + len(operands))
+
+
+def selection(operation: Callable[..., Array], largest: Callable[..., Array], *operands: Enclosure) -> Enclosure:
+    """For an `operation` that takes maxima or minima. `largest` gives the largest of the elements that it compares."""
+    value = operation(*(operand.value for operand in operands))
+    if not any(operand.roundings for operand in operands):
+        return Enclosure.of(value)
+    errors = largest(
+        *(operand.magnitude if operand.roundings else np.zeros(operand.value.shape) for operand in operands)
+    )
+    return _enclosure(value, np.maximum(errors, np.abs(value)), max(operand.roundings for operand in operands))
+
+
+def joined(operation: Callable[..., Array], operands: Sequence[Enclosure]) -> Enclosure:
+    """For an `operation` that only moves the elements of several operands."""
+    value = operation(*(operand.value for operand in operands))
+    magnitude = operation(*(operand.magnitude for operand in operands))
+    return Enclosure(np.asarray(value), np.asarray(magnitude), max(operand.roundings for operand in operands))
+
+
+class _Function(NamedTuple):
+    value: Callable[[Floats], Array]
+    lipschitz: Callable[[Floats, Floats], Array | float]  # The largest slope between two ends, or infinity.
+    roundings: int = FUNCTION_ROUNDINGS
+    has_absolute_error: bool = False  # Runtimes approximate it to a fixed number of places.
+
+
+def _least_size(lower: Floats, upper: Floats) -> Array:
+    return np.maximum(np.maximum(lower, -upper), 0)
+
+
+def _one(lower: Floats, upper: Floats) -> float:
+    return 1.0
+
+
+FUNCTIONS: dict[str, _Function] = {
+    "abs": _Function(np.abs, _one, 0),
+    "cos": _Function(np.cos, _one, has_absolute_error=True),
+    "erf": _Function(np.vectorize(math.erf, [float]), lambda lower, upper: 1.13, has_absolute_error=True),
+    "exp": _Function(np.exp, lambda lower, upper: np.exp(upper)),
+    "log": _Function(np.log, lambda lower, upper: 1 / np.maximum(lower, 0), has_absolute_error=True),
+    "reciprocal": _Function(np.reciprocal, lambda lower, upper: _least_size(lower, upper) ** -2.0, 1),
+    "relu": _Function(lambda x: np.maximum(x, 0), _one, 0),
+    "sigmoid": _Function(lambda x: 1 / (1 + np.exp(-x)), _one, has_absolute_error=True),
+    "sin": _Function(np.sin, _one, has_absolute_error=True),
+    "softplus": _Function(lambda x: np.logaddexp(0, x), _one, has_absolute_error=True),
+    "sqrt": _Function(np.sqrt, lambda lower, upper: 0.5 / np.sqrt(np.maximum(lower, 0)), 1),
+    "tanh": _Function(np.tanh, _one, has_absolute_error=True),
+}
+
+
+def apply(name: str, argument: Enclosure) -> Enclosure:
+    """One of `FUNCTIONS`. The argument's error grows by at most the function's Lipschitz constant around it."""
+    function = FUNCTIONS[name]
+    value = np.asarray(function.value(argument.value))
+    if not argument.roundings and _is_exact(name, argument.value, value):
+        return Enclosure.of(value)
+    magnitude = np.abs(value) + function.has_absolute_error
+    if name == "exp":  # It may underflow to zero.
+        magnitude = np.maximum(magnitude, _SMALLEST_MAGNITUDE)
+    if argument.roundings:
+        slope = function.lipschitz(argument.value - argument.radius, argument.value + argument.radius)
+        magnitude = np.maximum(magnitude, np.where(argument.magnitude == 0, 0, slope * argument.magnitude))
+    return _enclosure(value, magnitude, argument.roundings + function.roundings)
+
+
+def _is_exact(name: str, argument: Floats, value: Floats) -> bool:
+    if name == "reciprocal":
+        return _are_float32(argument, value) and _all(value * argument == 1)
+    if name == "sqrt":
+        return _are_float32(argument, value) and _all(value * value == argument)
+    return not FUNCTIONS[name].roundings
+
+
+def power(base: Enclosure, exponent: Enclosure) -> Enclosure:
+    """But for small whole powers, the base must be positive, and a runtime may use `exp(exponent * log(base))`."""
+    exponents = np.unique(exponent.value).tolist()
+    if not exponent.roundings and exponents in ([2], [3], [4]):
+        result = base * Enclosure.of(np.ones(exponent.value.shape))
+        for _ in range(int(exponents[0]) - 1):
+            result = result * base
+        is_exact = exponents == [2] and not result.roundings
+        return result if is_exact else result.rounded(FUNCTION_ROUNDINGS)
+    return apply("exp", exponent * apply("log", base))
