@@ -47,6 +47,9 @@ def render(spec: CompiledSpec, path: StrPath, model: ModelSources | None, versio
         models = Models(spec, model)
         if suffix == ".onnx":
             return _render_fused(spec, target, models, version)
+        if not all(models.system(prop.signature).is_in_model_order for prop in spec.properties):
+            message = f"{path} would number the inputs and outputs in the spec's order, which is not the model's"
+            raise PropcError(message, hint="declare them in the model's order")
     if suffix == ".vnnlib":
         if sum(2 * prop.member_count * prop.signature.input_size for prop in spec.properties) > MAX_QUERY_TERMS:
             raise PropcError("the regions are too large for one query", hint="compile fewer members, or to `.npz`")

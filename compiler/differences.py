@@ -34,8 +34,8 @@ class Differences:
 
     @staticmethod
     def of(case: Case, system: System) -> Differences | None:
-        signature, models, orders = system.signature, system.models, system.orders
-        if len(models) != 2 or models[0] is not models[1] or not np.array_equal(orders[0], orders[1]):
+        signature, single = system.signature, system.single_run
+        if single is None:
             return None
         outputs, rows = signature.output_size // 2, {}
         for goal, requirement in enumerate(case.requirements):
@@ -51,8 +51,7 @@ class Differences:
             for variable, coefficient in terms:
                 line[variable - FIRST_OUTPUT - outputs] = coefficient
         offsets = Rationals.of(constant for _, constant in rows.values()).round(np.float64, up=False)
-        single, shared = System(signature.of_run(0), models[:1], None), system.shared
-        return Differences(single, list(rows), matrix, offsets, _limits(case, system, shared), shared)
+        return Differences(single, list(rows), matrix, offsets, _limits(case, system, system.shared), system.shared)
 
     def around(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Floats]:
         """For boxes over both runs: the ends of a box that holds both runs' inputs, and those of `b - a`."""

@@ -19,6 +19,7 @@ from propc.compiler.equivalence import spec_margins
 from propc.compiler.model import Model
 from propc.compiler.onnx_graph import Graph
 from propc.compiler.onnx_head import IR_VERSION, OPSET, SPEC_KEY, add_head, batch_of
+from propc.compiler.onnx_inputs import default_shapes
 from propc.compiler.onnx_io import Session, opset_of
 from propc.compiler.readback import head_nodes
 from propc.compiler.regions import Region
@@ -110,7 +111,8 @@ def _build(
     graph, opset = Graph(DENSE_LIMIT, "propc/"), max(7, *(opset_of(model.proto, OPSET) for model in models))
     prefixes = [f"{run.name or 'network'}." for run in system.signature.runs]
     protos = [_prepared(model, opset, prefix) for model, prefix in zip(models, prefixes, strict=True)]
-    keeps_input = len(protos) == len(protos[0].graph.input) == 1 and len(distinct) == circuit.input_size
+    has_one_input = len(protos) == len(protos[0].graph.input) == 1 and len(distinct) == circuit.input_size
+    keeps_input = has_one_input and models[0].input_shapes == default_shapes(models[0].proto.graph)
     source = protos[0].graph.input[0] if keeps_input else batch_of("propc/input", len(distinct), 1)
     blocks = []
     for model, proto, feed, order in zip(models, protos, system.feeds, system.orders, strict=True):

@@ -2,43 +2,64 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
 import onnx
 
+from propc.compiler.binding import Port, Shape
 from propc.compiler.net import Net, Node
 from propc.compiler.onnx_import import import_net
+from propc.compiler.onnx_inputs import default_shapes, symbolic_sizes
 from propc.compiler.onnx_io import Session
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.limits import MAX_TENSOR_SIZE
 from propc.speclang.numbers import Array, Floats, FloatType
+from propc.speclang.spec import initialized_input
 
 _FLOAT_TYPES: dict[int, FloatType] = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
 
 
 class Model:
-    """`hidden` names inner tensors, which then follow the model's own outputs."""
+    """`hidden` names inner tensors, which then follow the model's own outputs.
 
-    def __init__(self, proto: onnx.ModelProto, origin: str, hidden: Sequence[str] = ()) -> None:
-        self.origin, self.proto = origin, _exposing(proto, origin, hidden)
-        weights = {tensor.name for tensor in proto.graph.initializer}
-        inputs = [value for value in proto.graph.input if value.name not in weights]
-        types = {value.type.tensor_type.elem_type for value in inputs}
+    `input_shapes` has the inputs that are fed, in the graph's order. They may include some that have an initializer.
+    """
+
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        origin: str,
+        hidden: Sequence[str] = (),
+        input_shapes: dict[str, Shape] | None = None,
+    ) -> None:
+        self.origin = origin
+        self.input_shapes = default_shapes(proto.graph) if input_shapes is None else input_shapes
+        self.proto = _exposing(_without_defaults(proto, self.input_shapes), origin, hidden)
+        self._symbolic_sizes = symbolic_sizes(proto.graph, self.input_shapes, origin)
+        types = {value.type.tensor_type.elem_type for value in proto.graph.input if value.name in self.input_shapes}
+        if not types:
+            raise PropcError(f"{origin} has no input that may vary")
         if len(types) != 1 or not types <= _FLOAT_TYPES.keys():
             raise PropcError(f"{origin}: the inputs must be all float32 or all float64")
         self.dtype = _FLOAT_TYPES[types.pop()]
-        # A symbolic size, such as the batch's, counts as 1.
-        self.input_shapes = {
-            value.name: tuple(max(1, axis.dim_value) for axis in value.type.tensor_type.shape.dim) for value in inputs
-        }
-        self.input_sizes = [math.prod(shape) for shape in self.input_shapes.values()]
+        self.input_ports = [Port(name, shape) for name, shape in self.input_shapes.items()]
+        self.input_sizes = [port.size for port in self.input_ports]
         if sum(self.input_sizes) > MAX_TENSOR_SIZE:
             raise PropcError(f"{origin} has more than the limit of {MAX_TENSOR_SIZE:,} inputs")
         self._session = Session(self.proto, origin)
-        self.output_shapes = [output.shape for output in self._outputs(np.zeros(sum(self.input_sizes)))]
-        self.output_sizes = [math.prod(shape) for shape in self.output_shapes]
+        outputs = self._outputs(np.zeros(sum(self.input_sizes)))
+        self.output_types = [output.dtype.name for output in outputs]
+        self.output_shapes = [output.shape for output in outputs]
+        self.output_ports = list(map(Port, (value.name for value in self.proto.graph.output), self.output_shapes))
+        self.output_sizes = [port.size for port in self.output_ports]
+
+    @property
+    def scope(self) -> str:
+        """A sentence on what a verdict on this model leaves out, or else nothing."""
+        sizes = ", ".join(f"{axis} = {size}" for axis, size in self._symbolic_sizes.items())
+        return sizes and f"The symbolic axes of {self.origin} are taken as {sizes}, and no other size is covered."
 
     @cached_property
     def net(self) -> Net:
@@ -63,13 +84,25 @@ class Model:
         return outputs
 
 
+def _without_defaults(proto: onnx.ModelProto, fed: Collection[str]) -> onnx.ModelProto:
+    overridden = [place for place, tensor in enumerate(proto.graph.initializer) if tensor.name in fed]
+    if not overridden:
+        return proto
+    changed = copy.deepcopy(proto)
+    for place in reversed(overridden):
+        del changed.graph.initializer[place]
+    return changed
+
+
 def _exposing(proto: onnx.ModelProto, origin: str, hidden: Sequence[str]) -> onnx.ModelProto:
     if not hidden:
         return proto
     tensors = [name for node in proto.graph.node for name in node.output]
     exposed = copy.deepcopy(proto)
     for number, name in enumerate(hidden):
-        if name not in tensors:
+        if (place := initialized_input(name)) is not None:
+            name = proto.graph.input[place].name
+        elif name not in tensors:
             raise PropcError(f"{origin} computes no tensor `{name}`", hint=did_you_mean(name, tensors))
         exposed.graph.node.append(onnx.helper.make_node("Identity", [name], [f"propc/hidden_{number}"]))
         exposed.graph.output.append(onnx.helper.make_empty_tensor_value_info(f"propc/hidden_{number}"))

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -66,7 +65,8 @@ def _dump_signature(signature: Signature) -> Json:
         return plain | {"mean": list(map(format_number, tensor.mean)), "std": list(map(format_number, tensor.std))}
 
     sides = {"inputs": list(map(dump, signature.inputs)), "outputs": list(map(dump, signature.outputs))}
-    return sides | {"runs": list(map(asdict, signature.runs))}
+    runs = [{key: getattr(run, key) for key in ("name", "model", "isomorphic_to")} for run in signature.runs]
+    return sides | {"runs": runs}
 
 
 def _dump_form(form: Affine) -> Json:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Union
 
 import numpy as np
 import onnx
 
 from propc.compiler import net
+from propc.compiler.binding import Port, element_order
 from propc.compiler.carrying import carried_model
 from propc.compiler.compiled import CompiledSpec
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.layers import Layers, fold_layers
 from propc.compiler.model import Model
+from propc.compiler.onnx_inputs import fed_shapes
 from propc.compiler.onnx_io import read_onnx
 from propc.compiler.tolerance import float32_tolerance
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.files import StrPath
-from propc.speclang.numbers import Array, Floats, Ints
+from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Signature
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ _CLOSE = 1e-5  # A relative gap that needs no estimate of the rounding error.
 class Models:
     """The files, graphs or modules that a user gave, matched with the models that a spec names.
 
-    `input_shape` is that of one sample for a module, where the spec's own does not fit.
+    `input_shape` is that of one sample, where the spec's own does not say it.
     """
 
     def __init__(self, spec: CompiledSpec, given: ModelSources, input_shape: Sequence[int] | None = None) -> None:
@@ -55,7 +57,7 @@ class Models:
         for name in (name for name in needed if name not in sources):
             raise PropcError(f"no file is given for the model `{name}`" if name else "no model is given", hint=usage)
         self._sources, self.input_shape = sources, input_shape
-        self._models: dict[tuple[str, tuple[str, ...]], AnyModel] = {}
+        self._files = {name: ModelFile(source, input_shape) for name, source in sources.items()}
         self._systems: dict[tuple[int, bytes | None], System] = {}
         for prop in spec.properties:
             self.system(prop.signature)
@@ -70,41 +72,80 @@ class Models:
     def system(self, signature: Signature, shared: Ints | None = None) -> System:
         key = (id(signature), None if shared is None else shared.tobytes())  # The system keeps `signature` alive.
         if key not in self._systems:
-            models = []
-            for number, run in enumerate(signature.runs):
-                hidden = tuple(t.hidden for t in signature.outputs if t.run == number and t.hidden)
-                if (run.model, hidden) not in self._models:
-                    self._models[run.model, hidden] = open_model(
-                        self._sources[run.model], signature.of_run(number), self.input_shape, hidden
-                    )
-                models.append(self._models[run.model, hidden])
+            models = [self._files[run.model].model(signature.of_run(k)) for k, run in enumerate(signature.runs)]
             self._systems[key] = System(signature, models, shared)
         return self._systems[key]
 
 
-def open_model(
-    source: ModelSource, signature: Signature, input_shape: Sequence[int] | None, hidden: tuple[str, ...] = ()
-) -> AnyModel:
-    if isinstance(source, onnx.ModelProto):
-        return Model(source, "the model", hidden)
-    if isinstance(source, str | os.PathLike):
-        return Model(read_onnx(source), str(source), hidden)
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        from propc.compiler.torch_model import TorchModel, sample_shapes
+class ModelFile:
+    """One source, read once. Runs that feed it alike get the same model."""
 
-        return TorchModel(source, sample_shapes(signature, input_shape), hidden)
-    raise PropcError(f"a model is an ONNX file or graph, or a torch module, and not a {type(source).__name__}")
+    def __init__(self, source: ModelSource, input_shape: Sequence[int] | None) -> None:
+        self._source, self._input_shape = source, input_shape
+        self._models: dict[Hashable, AnyModel] = {}
+
+    @cached_property
+    def _graph(self) -> tuple[onnx.ModelProto, str]:
+        """With the name that messages give it."""
+        if isinstance(self._source, onnx.ModelProto):
+            return self._source, "the model"
+        if isinstance(self._source, str | os.PathLike):
+            return read_onnx(self._source), str(self._source)
+        raise PropcError(
+            f"a model is an ONNX file or graph, or a torch module, and not a {type(self._source).__name__}"
+        )
+
+    def model(self, signature: Signature) -> AnyModel:
+        """For the signature of one run."""
+        hidden = tuple(tensor.hidden for tensor in signature.outputs if tensor.hidden)
+        opener: Callable[[], AnyModel]
+        if "torch" in sys.modules and isinstance(self._source, sys.modules["torch"].nn.Module):
+            from propc.compiler.torch_model import TorchModel, sample_shapes
+
+            candidates = sample_shapes(signature, self._input_shape)
+            key: Hashable = hidden, tuple(candidates)
+            opener = partial(TorchModel, self._source, candidates, hidden)
+        else:
+            proto, origin = self._graph
+            shapes = fed_shapes(proto.graph, signature, self._input_shape, origin)
+            key = hidden, tuple(shapes.items())
+            opener = partial(Model, proto, origin, hidden, shapes)
+        if key not in self._models:
+            self._models[key] = opener()
+        return self._models[key]
 
 
 class System:
-    """With `shared`, input i is read from input `shared[i]`."""
+    """With `shared`, input i is read from input `shared[i]`.
+
+    By run, `input_orders` has the place of each of the model's inputs among the run's declared ones, and `feeds` its
+    place among all. `orders` has the place of each declared output among the model's.
+    """
 
     def __init__(self, signature: Signature, models: Sequence[AnyModel], shared: Ints | None) -> None:
         self.signature, self.models = signature, models
         self.dtype = np.float32 if any(model.dtype == np.float32 for model in models) else np.float64
-        self.orders = [_output_order(signature.of_run(run), model) for run, model in enumerate(models)]
+        runs = [(signature.of_run(run), model) for run, model in enumerate(models)]
+        self.input_orders = [_input_order(*run) for run in runs]
+        self.orders = [_output_order(*run) for run in runs]
         self.shared = np.arange(signature.input_size) if shared is None else shared
-        self.feeds = np.split(self.shared, np.cumsum([sum(model.input_sizes) for model in models[:-1]], dtype=np.int64))
+        by_run = np.split(self.shared, np.cumsum([len(order) for order in self.input_orders[:-1]], dtype=np.int64))
+        self.feeds = [inputs[order] for inputs, order in zip(by_run, self.input_orders, strict=True)]
+
+    @property
+    def is_in_model_order(self) -> bool:
+        """Whether the spec declares its inputs and its outputs, hidden ones apart, in the models' own order."""
+        runs = map(self.signature.of_run, range(len(self.models)))
+        visible = [order[~_are_hidden(run)] for order, run in zip(self.orders, runs, strict=True)]
+        return all((np.diff(order) > 0).all() for order in (*self.input_orders, *visible))
+
+    @cached_property
+    def single_run(self) -> System | None:
+        """If there are two runs that use one model alike, the system of one of them."""
+        if len(self.models) != 2 or self.models[0] is not self.models[1]:
+            return None
+        are_alike = all(np.array_equal(first, second) for first, second in (self.input_orders, self.orders))
+        return System(self.signature.of_run(0), self.models[:1], None) if are_alike else None
 
     def run(self, point: Array) -> Floats:
         """The outputs of the user's own models."""
@@ -161,24 +202,28 @@ class System:
             raise PropcError(f"the import of {origin} differs from the original by {gap:.3g}, so it is not used")
 
 
+def _input_order(signature: Signature, model: AnyModel) -> Ints:
+    return element_order(
+        "input", signature.inputs, model.input_ports, model.origin, signature.runs[0].is_vnnlib_network
+    )
+
+
 def _output_order(signature: Signature, model: AnyModel) -> Ints:
-    """Where each declared output lies among the model's. Raises unless the declarations fit the model."""
+    """Where each declared output lies among the model's, which end in the hidden ones."""
     hidden = [tensor for tensor in signature.outputs if tensor.hidden]
-    visible = model.output_sizes[: len(model.output_sizes) - len(hidden)]
-    sides = [
-        ("input", [tensor.size for tensor in signature.inputs], model.input_sizes),
-        ("output", [tensor.size for tensor in signature.outputs if not tensor.hidden], visible),
-        *(
-            (f"`{t.hidden}`", [t.size], [size])
-            for t, size in zip(hidden, model.output_sizes[len(visible) :], strict=True)
-        ),
-    ]
-    for side, declared, actual in sides:
-        if sum(declared) != sum(actual) or (len(declared) == len(actual) and declared != actual):
-            sizes = [" + ".join(map(str, sizes)) for sizes in (declared, actual)]
-            hint = "declare every input and output, in the model's order; a symbolic size counts as 1"
-            raise PropcError(
-                f"the spec declares {sizes[0]} {side} value(s), but {model.origin} has {sizes[1]}", hint=hint
-            )
-    is_hidden = np.repeat([bool(t.hidden) for t in signature.outputs], [t.size for t in signature.outputs])
-    return np.argsort(np.argsort(is_hidden, kind="stable"))
+    visible = [tensor for tensor in signature.outputs if not tensor.hidden]
+    own_count = len(model.output_ports) - len(hidden)
+    by_position = signature.runs[0].is_vnnlib_network
+    places = np.argsort(element_order("output", visible, model.output_ports[:own_count], model.origin, by_position))
+    for tensor, port in zip(hidden, model.output_ports[own_count:], strict=True):
+        element_order(f"`{tensor.hidden}`", [tensor], [Port("", port.shape)], model.origin, by_position)
+    is_hidden = _are_hidden(signature)
+    order = np.empty(len(is_hidden), np.int64)
+    order[~is_hidden] = places
+    order[is_hidden] = np.arange(len(places), len(order))
+    return order
+
+
+def _are_hidden(signature: Signature) -> Bools:
+    """By declared output."""
+    return np.repeat([bool(t.hidden) for t in signature.outputs], [t.size for t in signature.outputs])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from propc.compiler.binding import Port
 from propc.compiler.capture.rules import numbers_of
 from propc.compiler.capture.tracer import Tracer
 from propc.compiler.capture.weights import Cast, Recipe
@@ -71,6 +72,7 @@ class TorchModel:
         self._first = next(((owner, name) for owner, name, tensor in tensors if tensor.is_floating_point()), None)
         self.shapes = self._fitting(candidates)
         self.input_sizes = list(map(math.prod, self.shapes))
+        self.input_ports = [Port("", shape) for shape in self.shapes]
         self._captured_as = self.like.dtype, self.like.device
         # Whatever slips out of the tracer's sight becomes a constant, which then differs between two inputs.
         nodes, recipes = self._trace(np.random.default_rng(0).normal(size=sum(self.input_sizes)))
@@ -95,8 +97,16 @@ class TorchModel:
             except NotImplementedError as reason:
                 raise tracer.refusal("return", reason) from None
         self.output_is_flat, self.output_sizes = outputs[0].ndim == 2, [output.numel() for output in outputs]
+        self.output_ports = [Port("", tuple(output.shape)) for output in outputs]
+        self.output_types = [str(output.dtype).removeprefix("torch.") for output in outputs]
         self._inexact, self._narrows = tracer.build.inexact, tracer.narrows
         return tracer.build.finish(numbers)
+
+    @property
+    def scope(self) -> str:
+        """A sentence on what a verdict on this model leaves out."""
+        shapes = " and ".join(str(list(shape)) for shape in self.shapes)
+        return f"The proofs are about the graph captured from {self.origin}, in eval mode on inputs of shape {shapes}."
 
     @property
     def like(self) -> Tensor:

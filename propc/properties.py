@@ -69,12 +69,13 @@ class PropertySpec(Compilable):
         return f"<PropertySpec {self.name}: {len(self.domains)} box(es)>"
 
     def compiled_for(self, model: ModelSources, input_shape: Sequence[int] | None = None) -> CompiledSpec:
-        from propc.compiler.system import open_model
+        from propc.compiler.system import ModelFile
 
         if self._compiled:
             return self._compiled
         inputs = (Tensor("x", self.domains[0].shape),)
-        outputs = sum(open_model(model, Signature(inputs, ()), input_shape or self.input_shape).output_sizes)  # type: ignore[arg-type]
+        source = ModelFile(model, input_shape or self.input_shape)  # type: ignore[arg-type]
+        outputs = sum(source.model(Signature(inputs, ())).output_sizes)
         for node in ir.nodes([self.formula.formula]):
             if (
                 isinstance(node, ir.Atom)

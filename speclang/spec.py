@@ -16,6 +16,15 @@ from propc.speclang.family import Family
 from propc.speclang.formula import TRUE, Formula
 from propc.speclang.numbers import Floats
 
+# A query's `initialized` input has the model's own value. So it is a hidden tensor, whose name is this and its place.
+INITIALIZED_INPUT = "propc/initialized_input_"
+
+
+def initialized_input(hidden: str) -> int | None:
+    """The place among the model's inputs that the name of a hidden tensor stands for, if any."""
+    place = hidden.removeprefix(INITIALIZED_INPUT)
+    return int(place) if place != hidden and place.isdecimal() else None
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
@@ -56,6 +65,8 @@ class Run:
     name: str = ""
     model: str = ""
     isomorphic_to: str | None = None
+    # VNN-LIB 2.0 matches a network's tensors with the model's by position, and gives each of them a type.
+    is_vnnlib_network: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +82,7 @@ class Signature:
             tuple(replace(tensor, run=0) for tensor in side if tensor.run == run)
             for side in (self.inputs, self.outputs)
         )
-        return Signature(inputs, outputs)
+        return Signature(inputs, outputs, (Run(is_vnnlib_network=self.runs[run].is_vnnlib_network),))
 
     def qualifier(self, tensor: Tensor) -> str:
         name = self.runs[tensor.run].name

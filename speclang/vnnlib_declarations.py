@@ -16,7 +16,7 @@ from propc.speclang.errors import LimitError, PropcError, Source, Span, did_you_
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
 from propc.speclang.numbers import Ints, Rationals, exact_texts
 from propc.speclang.parsing import Node, span_of
-from propc.speclang.spec import ARITHMETICS, Arithmetic, Run, Signature, Tensor
+from propc.speclang.spec import ARITHMETICS, INITIALIZED_INPUT, Arithmetic, Run, Signature, Tensor
 
 _SCALAR = re.compile(r"[XY]_[0-9]+")
 _CHARACTERS_PER_INPUT = 32  # Two bounds take more.
@@ -80,14 +80,18 @@ class Declarations:
         _, name, *parts, _ = command.children
         if self._scalars or name in self._runs:
             raise self._error("this is not the only declaration of the network", name)
-        self.version, run, number = 2, Run(str(name), str(name)), len(self._runs)
+        self.version, run, number = 2, Run(str(name), str(name), is_vnnlib_network=True), len(self._runs)
         self._runs[str(name)] = run
-        for part in parts:
-            if part.data == "tensor":
-                self._tensor(number, *part.children[1:-1])
-        for side, tensors in (("input", self._inputs), ("output", self._outputs)):
-            if not any(tensor.run == number and not tensor.hidden for tensor in tensors):
+        kinds = Counter[str]()
+        for kind, *details in (part.children[1:-1] for part in parts if part.data == "tensor"):
+            self._tensor(number, kinds[kind], kind, *details)
+            kinds[kind] += 1
+        for side in ("input", "output"):
+            if not kinds[f"declare-{side}"]:
                 raise self._error(f"the network `{name}` declares no {side}", name)
+        if not any(tensor.run == number for tensor in self._inputs):
+            # All are `initialized`. The query is well formed, but no model will fit this stand-in.
+            self._inputs.append(Tensor(f"{name}_has_no_free_input", (), run=number))
         for _, kind, other, _ in (part.children for part in parts if part.data == "equivalence"):
             if other not in self._runs or other == name or self._runs[name] != run:
                 raise self._error(f"`{kind}` must come once, and name an earlier network", other)
@@ -100,20 +104,19 @@ class Declarations:
         return [[t.shape for t in side if t.run == run and not t.hidden] for side in (self._inputs, self._outputs)]
 
     def _tensor(
-        self, run: int, kind: Token, name: Token, sort: Token, sizes: Token, inner: Token | None = None
+        self, run: int, place: int, kind: Token, name: Token, sort: Token, sizes: Token, option: Token | None = None
     ) -> None:
-        shape = _indices(sizes)
-        siblings = self._inputs if kind == "declare-input" else self._outputs
+        """`place` counts the network's earlier tensors of this kind."""
+        shape, hidden = _indices(sizes), self._hidden_name(place, kind, name, option)
+        siblings = self._inputs if kind == "declare-input" and not hidden else self._outputs
         first = sum(tensor.size for tensor in siblings)
         if name in self._tensors:
             raise self._error(f"`{name}` is declared twice", name)
         if 0 in shape or len(shape) > MAX_TENSOR_AXES or first + math.prod(shape) > MAX_TENSOR_SIZE:
             limits = f"at most {MAX_TENSOR_AXES} axes and {MAX_TENSOR_SIZE:,} elements"
             raise self._error(f"every size must be at least 1, with {limits}", sizes)
-        if (kind == "declare-hidden") != bool(inner and inner[1:-1]):
-            raise self._error("a hidden tensor, and no other, gives its ONNX name in quotes", inner or name)
         self._tensors[str(name)] = first + (0 if siblings is self._inputs else FIRST_OUTPUT), shape
-        siblings.append(Tensor(str(name), shape, hidden=inner[1:-1] if inner else None, run=run))
+        siblings.append(Tensor(str(name), shape, hidden=hidden, run=run))
         arithmetic = next((known for known in ARITHMETICS if known == sort.lower()), None)
         if arithmetic is None:
             raise self._error(f"propc has no sound analysis for `{sort}`", sort, f"it reads {', '.join(ARITHMETICS)}")
@@ -123,6 +126,15 @@ class Declarations:
         # Naming every element at once is far quicker than reading each name, if the text may well hold them all.
         if shape and len(self._elements) + math.prod(shape) <= len(self._source.text) // _CHARACTERS_PER_INPUT:
             self._elements.update(zip(element_names(str(name), shape), count(self._tensors[name][0])))
+
+    def _hidden_name(self, place: int, kind: Token, name: Token, option: Token | None) -> str | None:
+        if option is not None and option.type == "INITIALIZED":
+            if kind != "declare-input":
+                raise self._error("only an input can be `initialized`", option)
+            return f"{INITIALIZED_INPUT}{place}"
+        if (kind == "declare-hidden") != bool(option and option[1:-1]):
+            raise self._error("a hidden tensor, and no other, gives its ONNX name in quotes", option or name)
+        return option[1:-1] if option else None
 
     def typed(self, numbers: Rationals, span: Span) -> Rationals:
         """In a query of floats, a literal stands for the nearest one."""
@@ -165,7 +177,7 @@ class Declarations:
         if not self._runs:
             raise PropcError(f"{self._source.name} declares no network")
         runs = tuple(self._runs.values())
-        return Signature(tuple(self._inputs), tuple(self._outputs), runs if runs[1:] else (Run("", runs[0].model),))
+        return Signature(tuple(self._inputs), tuple(self._outputs), runs if runs[1:] else (replace(runs[0], name=""),))
 
     def _joined(self, letter: str) -> Tensor:
         variables = np.fromiter(self._scalars.values(), np.int64, len(self._scalars))

@@ -58,9 +58,7 @@ class Subject:
 
     @cached_property
     def has_differences(self) -> bool:
-        models, orders = self.system.models, self.system.orders
-        is_twice = len(models) == 2 and models[0] is models[1] and np.array_equal(orders[0], orders[1])
-        return is_twice and np.array_equal(orders[0], np.sort(orders[0])) and bool(difference_rows(self.claim))
+        return self.system.single_run is not None and bool(difference_rows(self.claim))
 
     @cached_property
     def model_digests(self) -> tuple[str, ...]:
@@ -83,9 +81,10 @@ class Subject:
             raise ValueError("no proof covers the rounding in the query's assertions")
         if not by_slopes:
             return Audit(self.claim, self.network, arithmetic, roots)
-        if not (self.has_differences and np.isfinite(self.claim.root_ends[roots]).all()):
+        single = self.system.single_run
+        if not (single and self.has_differences and np.isfinite(self.claim.root_ends[roots]).all()):
             raise ValueError("the claim is not on a difference between two bounded runs")
-        return SlopeAudit(self.claim, lowered(self.system.models[0].net), arithmetic, roots)
+        return SlopeAudit(self.claim, lowered(single.net), arithmetic, roots)
 
     def checked(self, proofs: Iterable[Proof]) -> Checked:
         """Redo every proof that is meant for this claim."""
