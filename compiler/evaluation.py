@@ -1,6 +1,7 @@
 """Runs a `Net` on a batch in NumPy, forwards and for its gradient. Each point is a column."""
 
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from functools import reduce
 from typing import Any, assert_never
 
@@ -232,6 +233,16 @@ class Evaluator:
         for tap, window in enumerate(_taps(node, weight, padded)):
             window += patches[:, tap]
         return inside.reshape(-1, count)
+
+
+def exact_outputs(network: net.Net, point: Sequence[Fraction]) -> list[Fraction] | None:
+    """In fractions. None unless the net is small, and its weights and functions are rational."""
+    is_rational = not network.inexact and not any(isinstance(node, net.Function) for node in network.nodes)
+    if not is_rational or sum(weight.size for weight in network.weights.values()) > _LARGEST_DENSE:
+        return None
+    weights = {name: np.asarray(np.frompyfunc(Fraction, 1, 1)(weight)) for name, weight in network.weights.items()}
+    evaluator = Evaluator(net.Net(network.nodes, weights), np.object_)  # type: ignore[arg-type]
+    return list(map(Fraction, evaluator.forward(np.array(point, object)[:, None])[0][:, 0]))
 
 
 def _packed(weight: Array) -> Any:

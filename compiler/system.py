@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Union
 
 import numpy as np
@@ -23,6 +24,7 @@ from propc.compiler.onnx_io import read_onnx
 from propc.compiler.tolerance import float32_tolerance
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.files import StrPath
+from propc.speclang.frozen import Sealed, frozen_property
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Signature
 
@@ -39,7 +41,7 @@ ModelSources = ModelSource | Mapping[str, ModelSource]
 _CLOSE = 1e-5  # A relative gap that needs no estimate of the rounding error.
 
 
-class Models:
+class Models(Sealed):
     """The files, graphs or modules that a user gave, matched with the models that a spec names.
 
     `input_shape` is that of one sample, where the spec's own does not say it.
@@ -56,7 +58,8 @@ class Models:
             raise PropcError(problem, hint=did_you_mean(name, spec.models) or usage)
         for name in (name for name in needed if name not in sources):
             raise PropcError(f"no file is given for the model `{name}`" if name else "no model is given", hint=usage)
-        self._sources, self.input_shape = sources, input_shape
+        self._sources = sources
+        self.input_shape = None if input_shape is None else tuple(input_shape)
         self._files = {name: ModelFile(source, input_shape) for name, source in sources.items()}
         self._systems: dict[tuple[int, bytes | None], System] = {}
         for prop in spec.properties:
@@ -68,6 +71,27 @@ class Models:
             name: carried_model(source) if isinstance(source, str | os.PathLike) else source
             for name, source in self._sources.items()
         }
+
+    def require_types(self, spec: CompiledSpec) -> None:
+        """Raises if the spec names a type of floats that a model does not have."""
+        if spec.arithmetic in (None, "real"):
+            return
+        for system in self._systems.values():
+            for run, model in zip(system.signature.runs, system.models, strict=True):
+                if model.dtype.__name__ != spec.arithmetic:
+                    raise PropcError(
+                        f"the spec is about {spec.arithmetic}, but {model.origin} takes {model.dtype.__name__}"
+                    )
+                others = [found for found in model.output_types if found != spec.arithmetic]
+                if run.is_vnnlib_network and others:
+                    message = f"the query declares {spec.arithmetic} throughout, but {model.origin} returns {others[0]}"
+                    raise PropcError(message, hint="`real` fits any type")
+
+    @property
+    def scope(self) -> list[str]:
+        """Sentences on what a verdict on these models leaves out."""
+        models = (model for system in list(self._systems.values()) for model in system.models)
+        return list(dict.fromkeys(model.scope for model in models if model.scope))
 
     def system(self, signature: Signature, shared: Ints | None = None) -> System:
         key = (id(signature), None if shared is None else shared.tobytes())  # The system keeps `signature` alive.
@@ -115,7 +139,7 @@ class ModelFile:
         return self._models[key]
 
 
-class System:
+class System(Sealed):
     """With `shared`, input i is read from input `shared[i]`.
 
     By run, `input_orders` has the place of each of the model's inputs among the run's declared ones, and `feeds` its
@@ -123,14 +147,14 @@ class System:
     """
 
     def __init__(self, signature: Signature, models: Sequence[AnyModel], shared: Ints | None) -> None:
-        self.signature, self.models = signature, models
+        self.signature, self.models = signature, tuple(models)
         self.dtype = np.float32 if any(model.dtype == np.float32 for model in models) else np.float64
         runs = [(signature.of_run(run), model) for run, model in enumerate(models)]
-        self.input_orders = [_input_order(*run) for run in runs]
-        self.orders = [_output_order(*run) for run in runs]
-        self.shared = np.arange(signature.input_size) if shared is None else shared
+        self.input_orders = tuple(_input_order(*run) for run in runs)
+        self.orders = tuple(_output_order(*run) for run in runs)
+        self.shared = np.arange(signature.input_size) if shared is None else shared.copy()
         by_run = np.split(self.shared, np.cumsum([len(order) for order in self.input_orders[:-1]], dtype=np.int64))
-        self.feeds = [inputs[order] for inputs, order in zip(by_run, self.input_orders, strict=True)]
+        self.feeds = tuple(inputs[order] for inputs, order in zip(by_run, self.input_orders, strict=True))
 
     @property
     def is_in_model_order(self) -> bool:
@@ -152,19 +176,19 @@ class System:
         runs = zip(self.models, self.feeds, self.orders, strict=True)
         return np.concatenate([model.run(point[feed])[order] for model, feed, order in runs])
 
-    @cached_property
+    @frozen_property
     def nodes(self) -> tuple[net.Node, ...]:
         runs = zip((model.nodes for model in self.models), self.feeds, self.orders, strict=True)
         return net.product(self.signature.input_size, list(runs))
 
-    @cached_property
+    @frozen_property
     def _unchecked_net(self) -> net.Net:
         nets = [model.net for model in self.models]
         return net.Net(
             self.nodes,
-            net.product_weights([own.weights for own in nets]),
+            MappingProxyType(dict(net.product_weights([own.weights for own in nets]))),
             np.float32 if any(own.dtype == np.float32 for own in nets) else np.float64,
-            net.product_weights([own.inexact for own in nets]),
+            MappingProxyType(dict(net.product_weights([own.inexact for own in nets]))),
         )
 
     @cached_property
@@ -184,8 +208,8 @@ class System:
         with np.errstate(all="ignore"):
             return fold_layers(self.net)
 
-    def check_import(self, points: Floats) -> None:
-        """Raise unless the net matches the original at each row of `points`, up to rounding."""
+    def check_import(self, points: Floats) -> Floats:
+        """Raise unless the net matches the original at each row of `points`. Returns the original's outputs there."""
         origin, network = " and ".join(dict.fromkeys(model.origin for model in self.models)), self._unchecked_net
         with np.errstate(all="ignore"):
             points = points.astype(self.dtype).astype(np.float64)
@@ -200,6 +224,7 @@ class System:
         if wrong.any():
             gap = gaps[wrong].max()
             raise PropcError(f"the import of {origin} differs from the original by {gap:.3g}, so it is not used")
+        return original.T
 
 
 def _input_order(signature: Signature, model: AnyModel) -> Ints:

@@ -108,10 +108,17 @@ class Specification(Compilable):
     def lint(self, model: ModelSources | None = None) -> list[Finding]:
         findings = list(lint(self.compiled, self.source))
         if model is not None:
+            from propc.compiler.net import NoRule
             from propc.compiler.system import Models
 
             try:
-                Models(self.compiled, model)
+                models = Models(self.compiled, model)
+                models.require_types(self.compiled)
+                for prop in self.compiled.properties:
+                    _ = models.system(prop.signature).net
+            except NoRule as refusal:
+                hint = "it can be attacked but not certified; docs/networks.md lists the operators"
+                findings.append(Finding("warning", PropcError(refusal.message, hint=hint)))
             except PropcError as error:
                 findings.append(Finding("error", error))
         return findings
@@ -216,7 +223,8 @@ def run_search(
     from propc.progress import search_bar
     from propc.report import Report
     from propc.runtime.outside.handover import decide_and_hand_over
-    from propc.runtime.search.outcomes import Progress
+    from propc.runtime.verdicts.judge import Judge
+    from propc.runtime.verdicts.outcomes import Progress
 
     entries: list[Progress] = []
     opened: list[Specification] = []
@@ -224,7 +232,9 @@ def run_search(
     def job() -> None:
         opened.append(open_spec())
         models = Models(opened[0].compiled, model, input_shape)
-        decide_and_hand_over(opened[0].compiled, models, entries, deadline, options, pool)
+        judge = Judge(opened[0].compiled, models, options.is_query)
+        entries.extend(judge.entries)
+        decide_and_hand_over(judge, deadline, options, pool)
 
     with _pool(options) as pool, search_bar(entries, show_progress) as tick:
         deadline.run(job, tick)

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from time import monotonic
 
 import numpy as np
 
 from propc.compiler.compiled import CompiledSpec
-from propc.compiler.system import Models, System
+from propc.compiler.system import Models
+from propc.counterexample import plain
 from propc.runtime.checker.certificate import Proof
-from propc.runtime.checker.claims import claims_of
-from propc.runtime.checker.network import Network
-from propc.runtime.checker.subject import Subject
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Progress
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Arithmetic
 
@@ -50,6 +51,7 @@ class PropertyCheck:
 class CheckReport:
     properties: tuple[PropertyCheck, ...]
     seconds: float
+    scope: tuple[str, ...]  # Sentences on what the proofs leave out.
 
     @property
     def accepted(self) -> bool:
@@ -62,33 +64,46 @@ class CheckReport:
         listed = sorted(self.properties, key=lambda prop: prop.accepted)[:_MOST_LISTED]
         count = f"{sum(prop.accepted for prop in self.properties)} of {len(self.properties)} property(s) proved"
         summary = f"{'accepted' if self.accepted else 'rejected'}: {count}, in {self.seconds:.2f} s."
-        return "\n".join([*map(str, listed), *["..."] * (len(listed) < len(self.properties)), summary])
+        more = ["..."] if len(listed) < len(self.properties) else []
+        return "\n".join([*map(str, listed), *more, *map(plain, self.scope if self.accepted else ()), summary])
 
 
 def check_proofs(proofs: Sequence[Proof], spec: CompiledSpec, models: Models) -> CheckReport:
-    started, by_claim, checks = monotonic(), defaultdict(list), []
+    started, judge = monotonic(), Judge(spec, models)
+    by_claim, by_key = defaultdict(list), defaultdict(list)
     for proof in proofs:
         by_claim[proof.claim].append(proof)
-    networks = dict[System, Network]()
-    for prop in spec.properties:
-        variants = [Subject(claim, models, spec.arithmetic, networks) for claim in claims_of(prop.statement)]
-        reasons = (_fault(subject, by_claim[subject.claim.digest]) for subject in variants)
-        first = variants[0]
-        checks.append(
-            PropertyCheck(
-                first.claim.property.name, next(filter(None, reasons), ""), first.arithmetic, first.allowances
-            )
-        )
-    return CheckReport(tuple(checks), monotonic() - started)
+    for entry in judge.entries:
+        by_key[entry.key].append(entry)
+    for entries in by_key.values():
+        judge.admit(entries)
+    checks = []
+    for _, keys in groupby(sorted(by_key), lambda key: key.property):
+        subjects = {key: judge.subject(key) for key in keys}
+        faults = (_fault(judge, by_key[key], by_claim[subject.claim.digest]) for key, subject in subjects.items())
+        first = next(iter(subjects.values()))
+        reason = next(filter(None, faults), "")
+        checks.append(PropertyCheck(first.claim.property.name, reason, first.arithmetic, first.allowances))
+    return CheckReport(tuple(checks), monotonic() - started, tuple(models.scope))
 
 
-def _fault(subject: Subject, proofs: Sequence[Proof]) -> str:
-    floors, faults = subject.checked(proofs)
-    if (floors >= 0).all():
+def _fault(judge: Judge, entries: Sequence[Progress], proofs: Sequence[Proof]) -> str:
+    """Why `proofs` do not certify the `entries` of one claim, or else nothing."""
+    ledger, results, faults = judge.ledger(entries[0].key), [], []
+    for proof in proofs:
+        try:
+            results.append(ledger.subject.rechecked(proof))
+        except ValueError as error:
+            faults.append(str(error))
+    judge.accept(entries, results)
+    unproved = (entry for entry in entries if any(verdict.outcome != "certified" for verdict in entry.verdicts))
+    if (entry := next(unproved, None)) is None:
         return ""
+    if objection := judge.objection(entry):
+        return objection
     if faults or not proofs:
         return faults[0] if faults else "the certificate is for another spec, or for other options"
-    claim, (root, goal) = subject.claim, np.argwhere(~(floors >= 0))[0]
+    claim, goal = ledger.subject.claim, int(np.argmin(ledger.margins(entry.member)))
     if family := claim.property.family:
-        return f"requirement {goal + 1} is not shown for the member {family.member_name(claim.root_members[root])}"
+        return f"requirement {goal + 1} is not shown for the member {family.member_name(entry.member)}"
     return f"`{format_formula(claim.statements[goal], claim.signature)}` is not shown on the whole region"

@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from propc.compiler.compiled import CompiledProperty
-from propc.runtime.search.witness import Witness
+from propc.runtime.replay.witness import Witness
 from propc.speclang.evaluation import holds
 from propc.speclang.formula import Formula
 from propc.speclang.numbers import Floats

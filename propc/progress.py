@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from propc.counterexample import plain
+
 if TYPE_CHECKING:
-    from propc.runtime.search.outcomes import Progress
+    from propc.runtime.verdicts.outcomes import Progress
 
 _DELAY_SECONDS, _LOG_INTERVAL_SECONDS = 1.0, 5.0
 
@@ -27,8 +29,16 @@ def search_bar(entries: list[Progress], is_shown: bool) -> Iterator[Callable[[],
         yield lambda: None
         return
     with bar(1.0, bar_format="{percentage:5.1f}% of the region |{bar}| {elapsed}{postfix}") as shown:
+        is_announced = False
 
         def tick() -> None:
+            nonlocal is_announced
+            if entries and not is_announced:
+                is_announced = True
+                for reason in dict.fromkeys(entry.missing_rule for entry in entries if entry.missing_rule):
+                    shown.write(
+                        plain(f"No proof is possible, because {reason}. Looking for a counterexample."), sys.stderr
+                    )
             boxes = sum(entry.boxes for entry in entries)
             shown.set_postfix_str(f"{boxes:,} boxes" if boxes else "preparing", refresh=False)
             shown.update(min(1.0, sum(entry.share_done for entry in entries) / max(1, len(entries))) - shown.n)

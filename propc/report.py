@@ -16,7 +16,7 @@ from propc.compiler.onnx_io import with_weight_files
 from propc.counterexample import Counterexample, plain
 from propc.reports.files import save
 from propc.runtime.checker.certificate import dump_certificate
-from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
+from propc.runtime.verdicts.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, write_atomically
 from propc.speclang.printer import format_formula
@@ -197,8 +197,8 @@ class Report:
         """For `propc.check`."""
         if not self.certified:
             raise PropcError(f"there is no certificate, since the outcome is {self.outcome}")
-        evidence = dict.fromkeys(part for prop in self.properties for part in prop.entry.evidence)
-        content = dump_certificate([part.proof() for part in evidence])
+        ledgers = dict.fromkeys(prop.entry.ledger for prop in self.properties)
+        content = dump_certificate([proof for ledger in ledgers if ledger for proof in ledger.proofs()])
         write_atomically({Path(path): content}, with_weight_files(self.inputs))
 
     def to_dict(self) -> dict[str, Any]:

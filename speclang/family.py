@@ -29,16 +29,16 @@ class Table:
     nearest_blocks: tuple[Array, ...] = ()  # Their floats, if these are at hand.
 
     @cached_property
-    def columns(self) -> list[Array]:
-        return [column for block in self.blocks for column in block.T]
+    def columns(self) -> tuple[Array, ...]:
+        return _read_only_rows(block.T for block in self.blocks)
 
     @cached_property
-    def nearest_columns(self) -> list[Array]:
+    def nearest_columns(self) -> tuple[Array, ...]:
         blocks = self.nearest_blocks or (
             Rationals.from_text(block.ravel().tolist()).nearest.reshape(block.shape) if block.dtype == object else block
             for block in self.blocks
         )
-        return [column for block in blocks for column in np.ascontiguousarray(block.T)]
+        return _read_only_rows(np.ascontiguousarray(block.T) for block in blocks)
 
     def row(self, member: int) -> Rationals:
         return Rationals.from_text([text for block in self.blocks for text in exact_texts(block[member])])
@@ -84,6 +84,11 @@ class Table:
             values[rows] += columns
             sizes[rows] += np.abs(columns)
         return values, sizes * ((counts[:, None] + 4) * 2.0**-52) + 1e-290
+
+
+def _read_only_rows(blocks: Iterable[Array]) -> tuple[Array, ...]:
+    """The checker reads these, and the search can see them. A broadcast view is read-only."""
+    return tuple(row for block in blocks for row in np.broadcast_to(block, block.shape))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -70,6 +70,11 @@ def _format_ratio(top: int, bottom: int) -> str:
     return f"{'-' if top < 0 else ''}{digits[:-places]}.{digits[-places:]}"
 
 
+def are_free(lower: Floats, upper: Floats) -> Bools:
+    """Whether each input can vary by more than the outward rounding of a pinned one."""
+    return np.asarray(upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200)
+
+
 def _sign(value: Fraction) -> int:
     return (value > 0) - (value < 0)
 

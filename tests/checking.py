@@ -22,7 +22,7 @@ def runtime(model, optimised):
 def subjects(spec, model):
     models = Models(spec.compiled, model)
     claims = (claim for prop in spec.compiled.properties for claim in claims_of(prop.statement))
-    return [Subject(claim, models, spec.compiled.arithmetic, {}) for claim in claims]
+    return [Subject(claim, models, spec.compiled.arithmetic) for claim in claims]
 
 
 def accepts(proofs, spec, model):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import propc
 from propc.compiler.system import Models
+from propc.runtime.replay.problem import Problem
+from propc.runtime.replay.witness import Witnesses
 from propc.runtime.search.attack import Attack
-from propc.runtime.search.problem import Problem
-from propc.runtime.search.witness import Witnesses
 from propc.speclang.evaluation import margins
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -22,7 +22,7 @@ def above(load, limit, inputs=WIDE):
 
 
 def split_variables(report):
-    steps = (step for part in report.properties[0].entry.evidence for step in part.proof().steps)
+    steps = (step for proof in report.properties[0].entry.ledger.proofs() for step in proof.steps)
     return {variable for step in steps if isinstance(step, Split) for variable in step.variables.tolist()}
 
 
@@ -42,7 +42,7 @@ def test_linear_programs_alone_decide_fully_split_domains(load, monkeypatch, tmp
     layers = random_layers(4, [WIDE, 4, 3, 1], 2)
     model, spec = mlp(layers, np.float64), above(load, true_minimum(layers) - 1e-5)
     report = propc.certify(spec, model, attack=False, timeout=60)
-    steps = report.properties[0].entry.evidence[0].proof().steps
+    steps = report.properties[0].entry.ledger.proofs()[0].steps
     assert any(len(step.multiplied) for step in steps if isinstance(step, Prove))  # Only a program sets these here.
     assert report.certified and min(split_variables(report)) >= WIDE
     report.save_certificate(tmp_path / "proof")
@@ -108,9 +108,8 @@ def test_a_family_is_proved_in_batches_and_its_failures_are_found(load, tmp_path
     spec = load(text, data={"c": centres, "f": floors - 0.002}, arithmetic=arithmetic)
     report = propc.certify(spec, model, attack=False)
     report.save_certificate(tmp_path / "proof")
-    assert len({prop.entry.evidence[0] for prop in report.properties}) < 5 and propc.check(
-        tmp_path / "proof", spec, model
-    )
+    assert len(report.properties[0].entry.ledger.proofs()) < 5
+    assert propc.check(tmp_path / "proof", spec, model)
     shifts = np.where(np.arange(60) % 25 == 3, 0.002, -0.002)
     report = propc.certify(load(text, data={"c": centres, "f": floors + shifts}, arithmetic=arithmetic), model)
     assert [prop.outcome for prop in report.properties] == ["violated" if s > 0 else "certified" for s in shifts]

@@ -97,7 +97,10 @@ def test_a_query_that_only_its_own_rounding_satisfies_has_no_proof(load, asserti
     spec, model, point = load(query(2, *BOX, *assertions)), identity(2), np.full(2, 4000.5)
     assert spec.compiled.replay(point, point)
     bare = [Proof(s.claim.digest, s.model_digests, "float32", False, np.arange(1), []) for s in subjects(spec, model)]
-    assert not accepts(bare, spec, model)
+    try:
+        assert not accepts(bare, spec, model)
+    except propc.PropcError as refusal:
+        assert "is empty" in str(refusal)
     assert cli_answer(spec.path, model) == "unknown"
 
 
@@ -125,12 +128,12 @@ def test_numbers_beyond_float64_are_no_crash_and_no_proof(tmp_path, requirement)
     assert cli("certify", spec, "--model", model, "--no-attack", "--timeout", 20).exit_code in (2, 3)
 
 
-def test_absorption_is_proved_only_over_the_reals():
+def test_absorption_is_never_certified():
     folder = EDGE_CASES / "float32_absorption"
     words = "certify", folder / "spec.vnnlib", "--model", folder / "model.onnx", "--no-attack", "--arithmetic"
     rounded, real = cli(*words, "float32"), cli(*words, "real")
     assert rounded.exit_code == 3 and "holds over the reals, but the worst-case rounding of float32" in rounded.stdout
-    assert real.exit_code == 0 and "real-only" in real.stdout
+    assert real.exit_code == 1  # The replay outranks the proof.
     assert cli(*words[:-2], "--arithmetic", "float32").exit_code == 1
 
 
@@ -141,9 +144,9 @@ def test_a_real_proof_covers_a_constant_that_is_not_rational(load):
 
 
 def test_a_real_proof_does_not_pass_for_float32(tmp_path):
-    folder, file = EDGE_CASES / "float32_absorption", tmp_path / "proof"
-    subject = folder / "spec.vnnlib", "--model", folder / "model.onnx"
-    assert cli("certify", *subject, "--no-attack", "--certificate", file).exit_code == 0
+    (spec := tmp_path / "s.prop").write_text("arithmetic real input x in [0, 1] output y property p { require y > -1 }")
+    subject, file = (spec, "--model", EDGE_CASES / "float32_absorption" / "model.onnx"), tmp_path / "proof"
+    assert "real-only" in cli("certify", *subject, "--no-attack", "--certificate", file).stdout
     result = cli("check", file, *subject, "--arithmetic", "float32")
     assert result.exit_code == 1 and "for real arithmetic, not float32" in result.stdout
 

@@ -265,6 +265,6 @@ def test_compiled_chains_agree_with_numpy(kind, passes):
     network = lowered(Model(model, "m").net).with_rows([Affine.variable(FIRST_OUTPUT)])
     centres, radii = random.normal(size=(30, INPUTS)), 10 ** random.uniform(-3, 0, (30, 1))
     plain, fast = Walk(network, "float32"), Walk(network, "float32")
-    fast.is_compiled = True
+    fast.use_compiled_loops()
     tables = [tightened(walk, centres - radii, centres + radii, Effort(passes, True)) for walk in (plain, fast)]
     np.testing.assert_allclose(tables[0][: NOISE + 1], tables[1][: NOISE + 1], rtol=1e-8, atol=1e-10)

@@ -13,7 +13,7 @@ from propc.compiler.system import Models
 from propc.runtime.repair.behaviour import Behaviour
 from propc.runtime.repair.tying import ties_for
 from propc.runtime.repair.weights import trainable, with_weights
-from propc.runtime.search.problem import Problem
+from propc.runtime.replay.problem import Problem
 
 CONTROLLER = EXAMPLES / "controller.onnx"
 GENTLE = "input x[2] in [-1, 1]\noutput y[2]\nproperty gentle { require abs(y) <= 0.07 }"

@@ -28,7 +28,7 @@ def test_edge_cases(case, attack):
     if expected == "error":
         assert (result.exit_code, answer) == (2, "") and "spec.vnnlib:7:" in result.stderr
     elif case["name"] == "float32_absorption":
-        assert answer == "sat" if attack == "--attack" else answer == "unsat" and "real-only" in result.stderr
+        assert answer == "sat"
     elif expected.startswith("not-"):
         assert answer == {"not-sat": "unsat", "not-unsat": "unknown"}[expected]
     else:

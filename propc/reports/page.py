@@ -14,7 +14,7 @@ from propc.report import PropertyReport, Report
 from propc.reports.document import Json, describe, evidence_text
 from propc.reports.pictures import image_figures, map_figure
 from propc.reports.slices import slice_of
-from propc.runtime.search.outcomes import WORST_FIRST
+from propc.runtime.verdicts.outcomes import WORST_FIRST
 
 if TYPE_CHECKING:
     from propc.repair_report import RepairReport

@@ -112,9 +112,8 @@ def _proved(
 ) -> Bools:
     is_proved = np.zeros(len(whole.roots), np.bool_)
     if len(roots):
-        audit = Audit(whole.claim, subject.network, subject.arithmetic, roots)
-        if not has_ties:
-            audit.exact_walk = None  # Fractions take longer than all the rest of a picture.
+        # Fractions take longer than all the rest of a picture.
+        audit = Audit(whole.claim, subject.network, subject.arithmetic, roots, has_fractions=has_ties)
         branching = Branching(audit, evaluator, True, "cpu", 1)
         while branching.has_new_roots and not clock.passed:
             branching.step()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple, assert_never
+from uuid import UUID, uuid4
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from propc.runtime.checker.passes import Pass
 from propc.runtime.checker.steps import SLOPE_SCALE, Close, Delegate, Prove, ProveExactly, Split, Step, Tighten
 from propc.runtime.checker.walk import TINY, Effort, Walk
 from propc.runtime.clock import Deadline
+from propc.speclang.frozen import Sealed, frozen
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Arithmetic
 
@@ -41,25 +43,44 @@ class _Domain:
 
 
 class Books(NamedTuple):
-    """All that an audit has found, for another audit of the same roots."""
+    """All that an audit has found on some lent domains, for another audit of the same roots."""
 
+    loan: UUID | None
     open: dict[int, _Domain]
     total: int  # Of the domains, open or not.
     closed: Floats
     log: Sequence[Step]
 
 
-class Audit:
-    """Domains 0 to `len(roots) - 1` are the roots. `log` holds the steps that had an effect."""
+class Audit(Sealed):
+    """Domains 0 to `len(roots) - 1` are the roots. Its state changes only through `apply`, which checks each step.
 
-    def __init__(self, claim: Claim, model: Network, arithmetic: Arithmetic, roots: Ints) -> None:
-        self.claim, self.arithmetic, self.roots, self._model = claim, arithmetic, roots, model
+    After `deadline`, a step may find looser bounds. Without `has_fractions`, no tie is proved.
+    """
+
+    def __init__(
+        self,
+        claim: Claim,
+        model: Network,
+        arithmetic: Arithmetic,
+        roots: Ints,
+        deadline: Deadline | None = None,
+        has_fractions: bool = True,
+    ) -> None:
+        self.id = uuid4()
+        self.claim, self.arithmetic, self.roots, self.deadline = claim, arithmetic, roots.copy(), deadline
         self.walk = Walk(model.with_rows([margin for margin, _ in claim.logic.rows]), arithmetic)
-        self.log: list[Step] = []
-        self.deadline: Deadline | None = None
+        self._model, self._has_fractions = model, has_fractions
+        self._log: list[Step] = []
         floors, duties = np.full(len(claim.logic.clauses), -np.inf), np.ones(len(claim.logic.goals), np.bool_)
         self._open = {root: _Domain(root, None, (), floors, duties) for root in range(len(roots))}
         self._count, self._closed = len(roots), np.full((len(roots), len(duties)), np.inf)
+        self._lent: dict[UUID | None, Ints] = {}  # The domains of each loan.
+        self._borrowed: UUID | None = None
+
+    def log(self, start: int = 0) -> tuple[Step, ...]:
+        """The steps that had an effect."""
+        return tuple(self._log[start:])
 
     def result(self) -> Floats:
         """Roots by goals: a lower bound on the margin, of zero or more, where the goal is proved."""
@@ -127,30 +148,37 @@ class Audit:
             case _:
                 assert_never(step)
         if found:
-            self.log.append(step)
+            self._log.append(type(step)._make(frozen(array.copy()) for array in step))
         return np.arange(count, self._count)
 
-    def lend(self, domains: Ints) -> Books:
-        """Books in which only `domains` are open, numbered from 0. Here they stay open until `take_back`."""
-        copies = [replace(domain) for domain in self._find(domains)]
-        return Books(dict(enumerate(copies)), len(copies), np.full_like(self._closed, np.inf), [])
+    def _lend(self, domains: Ints) -> Books:
+        """Books in which only `domains` are open, numbered from 0. Here they stay open until `_take_back`."""
+        if len(np.unique(domains)) != len(domains):
+            raise InvalidStep("a domain is lent twice")
+        copies, loan = [replace(domain) for domain in self._find(domains)], uuid4()
+        self._lent[loan] = domains.copy()
+        return Books(loan, dict(enumerate(copies)), len(copies), np.full_like(self._closed, np.inf), [])
 
-    def borrow(self, books: Books) -> None:
+    def _borrow(self, books: Books) -> None:
         """From here on, `result` is about the lent domains alone."""
-        self._open, self._count, self._closed, self.log = dict(books.open), books.total, books.closed.copy(), []
+        self._borrowed, self._count, self._closed = books.loan, books.total, books.closed.copy()
+        self._open = {number: replace(domain) for number, domain in books.open.items()}
 
-    def books(self) -> Books:
-        return Books(self._open, self._count, self._closed, self.log)
+    def _books(self) -> Books:
+        copies = {number: replace(domain) for number, domain in self._open.items()}
+        return Books(self._borrowed, copies, self._count, self._closed.copy(), self.log())
 
-    def take_back(self, domains: Ints, books: Books) -> Ints:
-        """Go on as if the borrower of `domains` had worked here. Returns the numbers that its domains now have."""
+    def _take_back(self, books: Books) -> Ints:
+        if books.loan not in self._lent:
+            raise InvalidStep("the books are not those of a loan from this audit")
+        domains = self._lent.pop(books.loan)
         self._find(domains)
         numbers = np.append(domains, np.arange(self._count, self._count + books.total - len(domains)))
         for number in domains.tolist():
             del self._open[number]
         self._open |= {int(numbers[number]): domain for number, domain in books.open.items()}
         self._count, self._closed = self._count + books.total - len(domains), np.minimum(self._closed, books.closed)
-        self.log += [step._replace(domains=numbers[step.domains]) for step in books.log]
+        self._log += [step._replace(domains=numbers[step.domains]) for step in books.log]
         return numbers
 
     def _find(self, domains: Ints) -> list[_Domain]:
@@ -185,12 +213,12 @@ class Audit:
         if len(shown):
             hints = (
                 step.mixes[:, shown],
-                step.sloped,
+                step.sloped.copy(),
                 step.slopes[:, shown],
-                step.multiplied,
+                step.multiplied.copy(),
                 step.multipliers[:, shown],
             )
-            self.log.append(type(step)(step.domains[shown], clauses[shown], *hints))
+            self._log.append(frozen(type(step)(step.domains[shown], clauses[shown], *hints)))
         return shown
 
     def _floors(self, step: Prove) -> Floats:
@@ -224,16 +252,17 @@ class Audit:
         return np.where(error < 1e30, error, np.inf)  # Beyond, the assertion itself may overflow.
 
     @cached_property
-    def exact_walk(self) -> Walk | None:
+    def _exact_walk(self) -> Walk | None:
         steps = [step for step in self.walk.network.steps if isinstance(step, Linear)]
         weights = sum(np.prod(np.shape(matrix)) for step in steps for matrix in step.matrices)
-        if not self._model.is_exact or weights > _MOST_EXACT_WEIGHTS or any(self.claim.property.rounding_error):
+        is_rational = self._model.is_exact and not any(self.claim.property.rounding_error)
+        if not (self._has_fractions and is_rational) or weights > _MOST_EXACT_WEIGHTS:
             return None
         return Walk(self._model.with_rows([margin for margin, _ in self.claim.logic.rows], True), self.arithmetic, True)
 
     def _exact_floors(self, step: Prove, mixes: Floats) -> Floats:
         """A bound of zero counts if the mix has a row that is not strict: were all rows false, it would be negative."""
-        claim, walk, known = self.claim, self.exact_walk, self.ends(step.domains)
+        claim, walk, known = self.claim, self._exact_walk, self.ends(step.domains)
         if walk is None or not np.isfinite(known).all():
             return np.full(len(step.domains), -np.inf)
         ends, offsets, is_empty = fractions(known), fractions(mixes), np.zeros(len(step.domains), np.bool_)

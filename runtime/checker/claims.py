@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,11 +12,12 @@ from propc.runtime.checker.logic import Logic, both_ways, conjunction_terms
 from propc.runtime.checker.regions import Box, Regions, equal_inputs
 from propc.speclang.collector import collector_paused
 from propc.speclang.formula import And, Bounds, Formula, Or
+from propc.speclang.frozen import Sealed
 from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Property
 
 
-class Claim:
+class Claim(Sealed):
     """One variant of a property, with every member that has it. A root is one box of one member.
 
     Goal k says that `statements[k]` holds, or that the point breaks a part of the assumption that no box expresses.
@@ -32,13 +32,13 @@ class Claim:
             assumed = ()
         self.shared = equal_inputs(assumed, prop.signature)
         self.regions = Regions(prop.signature, self.shared, prop.family.table if prop.family else None, self.members)
-        self.boxes, self.conditions = self.regions.around(assumed)
+        boxes, conditions = self.regions.around(assumed)
+        self.boxes, self.conditions = tuple(boxes), tuple(conditions)
 
         required = conjunction_terms(prop.variants[variant].requirement)
-        self.statements: list[Formula] = [
-            part for term in required for part in (term.atoms() if isinstance(term, Bounds) else [term])
-        ] or [And(())]
-        outside = both_ways(And(tuple(self.conditions)))[1]
+        statements = [part for term in required for part in (term.atoms() if isinstance(term, Bounds) else [term])]
+        self.statements: tuple[Formula, ...] = tuple(statements) or (And(()),)
+        outside = both_ways(And(self.conditions))[1]
         goals = [Or((outside, statement)) for statement in self.statements]
         self.logic = Logic(goals, self.regions.rewritten, any(prop.rounding_error))
 
@@ -50,12 +50,22 @@ class Claim:
         # Rows by roots: each row's constant, rounded down.
         self.offsets = np.array([value - error for value, error in estimates]).reshape(-1, len(self.members))[:, places]
 
-    def on_boxes(self, ends: Floats, roots: Ints) -> Claim:
-        """The goals of `roots` on other boxes, which are closed and exact as they stand."""
-        claim = copy.copy(self)
-        claim.boxes, claim.root_boxes = [Box(np.zeros(0), ())], np.zeros_like(roots)
-        claim.root_members, claim.root_ends, claim.offsets = self.root_members[roots], ends, self.offsets[:, roots]
-        vars(claim).pop("digest", None)
+    def roots_of(self, member: int) -> Ints:
+        return np.arange(self.root_members.searchsorted(member), self.root_members.searchsorted(member, "right"))
+
+    def on_boxes(self, ends: Floats, roots: Ints, offsets: Floats | None = None) -> Claim:
+        """Another claim: the goals of `roots` on other boxes, which are closed and exact as they stand."""
+        changes = {
+            "boxes": (Box(np.zeros(0), ()),),
+            "root_boxes": np.zeros_like(roots),
+            "root_members": self.root_members[roots],
+            "root_ends": ends.copy(),
+            "offsets": self.offsets[:, roots] if offsets is None else offsets.copy(),
+        }
+        claim = object.__new__(Claim)
+        for name, value in (vars(self) | changes).items():
+            if name != "digest":
+                setattr(claim, name, value)
         return claim
 
     @cached_property

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from propc.speclang.frozen import frozen_property
 from propc.speclang.numbers import Array, Bools, Ints
 
 
@@ -19,7 +19,7 @@ class Side:
     elements: Ints
     area: int
 
-    @cached_property
+    @frozen_property
     def layout(self) -> tuple[Ints, Ints, Ints]:
         """The positions in use, and for each element its place among them and its channel."""
         channels, positions = np.divmod(self.elements, self.area)
@@ -64,14 +64,15 @@ class Convolution:
         is_read[self.reads[:, self.rows.layout[0]]] = True
         return is_read[self.columns.elements % self.columns.area]
 
-    @cached_property
+    @frozen_property
     def _product(self) -> Product:
         places, positions = np.full(self.columns.area + 1, -1), self.columns.layout[0]
         places[positions] = np.arange(len(positions))
-        pairs = [(own[own >= 0], np.flatnonzero(own >= 0)) for own in places[self.reads[:, self.rows.layout[0]]]]
+        by_tap = places[self.reads[:, self.rows.layout[0]]]
+        pairs = tuple((own[own >= 0], np.flatnonzero(own >= 0)) for own in by_tap)
         if self.is_transposed:
             weights = self.weights.swapaxes(1, 2).copy()
-            return Product(weights, [pair[::-1] for pair in pairs], self.rows.layout, self.columns.layout)
+            return Product(weights, tuple(pair[::-1] for pair in pairs), self.rows.layout, self.columns.layout)
         return Product(self.weights, pairs, self.columns.layout, self.rows.layout)
 
     def __matmul__(self, values: Array) -> Array:

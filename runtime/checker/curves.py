@@ -21,6 +21,9 @@ class Curve(NamedTuple):
     bend: _Function  # The second derivative. On an interval, its extremes of either sign lie at the ends or `peaks`.
     peaks: tuple[float, ...] = ()
     is_bounded: bool = False
+    is_monotone: bool = False  # Only then does it lie between its values at two neighbouring points of the grid.
+    bend_slope: float = 0.0  # In place of `peaks`: a bound on the third derivative.
+    limit: float = np.inf  # A bound on its absolute value.
 
 
 def _sigmoid_bend(z: Floats) -> Floats:
@@ -30,15 +33,24 @@ def _sigmoid_bend(z: Floats) -> Floats:
 
 _PEAK = float(np.log(2 + np.sqrt(3)))
 CURVES = {
-    "sigmoid": Curve(lambda z: 0.5 + 0.5 * np.tanh(z / 2), _sigmoid_bend, (-_PEAK, _PEAK), True),
-    "tanh": Curve(np.tanh, lambda z: 8 * _sigmoid_bend(2 * z), (-_PEAK / 2, _PEAK / 2), True),
-    "exp": Curve(np.exp, np.exp),
-    "log": Curve(np.log, lambda z: -1 / (z * z), is_bounded=True),
-    "sqrt": Curve(np.sqrt, lambda z: -0.25 / (z * np.sqrt(z))),
-    "reciprocal": Curve(lambda z: 1 / z, lambda z: 2 / (z * z * z)),
-    "sin": Curve(np.sin, lambda z: -np.sin(z), is_bounded=True),
-    "cos": Curve(np.cos, lambda z: -np.cos(z), is_bounded=True),
+    "sigmoid": Curve(lambda z: 0.5 + 0.5 * np.tanh(z / 2), _sigmoid_bend, (-_PEAK, _PEAK), True, is_monotone=True),
+    "tanh": Curve(np.tanh, lambda z: 8 * _sigmoid_bend(2 * z), (-_PEAK / 2, _PEAK / 2), True, is_monotone=True),
+    "exp": Curve(np.exp, np.exp, is_monotone=True),
+    "log": Curve(np.log, lambda z: -1 / (z * z), is_bounded=True, is_monotone=True),
+    "sqrt": Curve(np.sqrt, lambda z: -0.25 / (z * np.sqrt(z)), is_monotone=True),
+    "reciprocal": Curve(lambda z: 1 / z, lambda z: 2 / (z * z * z), is_monotone=True),
+    "sin": Curve(np.sin, lambda z: -np.sin(z), is_bounded=True, bend_slope=1, limit=1),
+    "cos": Curve(np.cos, lambda z: -np.cos(z), is_bounded=True, bend_slope=1, limit=1),
 }
+
+
+def _curve(step: Nonlinear) -> Curve:
+    p = step.exponent
+    if step.kind == "power" and p >= 2:
+        return Curve(lambda z: z**p, lambda z: p * (p - 1) * z ** (p - 2))
+    if step.kind not in CURVES:
+        raise NotImplementedError(f"the checker has no entry for the function `{step.kind}`")
+    return CURVES[step.kind]
 
 
 def curve_lines(step: Nonlinear, lower: Floats, upper: Floats, unit: float, own: float) -> tuple[Floats, ...]:
@@ -51,7 +63,7 @@ def curve_lines(step: Nonlinear, lower: Floats, upper: Floats, unit: float, own:
         slack = own * (np.abs(low) + np.abs(high) + 1)
         return slope, slope, np.where(slope, -1, low) - slack, np.where(slope, 0, high) + slack, low, high
     p = step.exponent
-    curve = CURVES.get(step.kind) or Curve(lambda z: z**p, lambda z: p * (p - 1) * z ** (p - 2))
+    curve = _curve(step)
     if step.kind == "reciprocal":
         lower = np.where((lower > 0) | (upper < 0), lower, np.nan)
     grid = np.minimum(lower + (upper - lower) * np.linspace(0, 1, _CELLS + 1)[:, None, None], upper)
@@ -61,17 +73,16 @@ def curve_lines(step: Nonlinear, lower: Floats, upper: Floats, unit: float, own:
     # On a cell of width h, the function is within h^2 / 8 times its bend of its chord.
     at_ends = curve.bend(grid)
     bends = [at_ends[:-1], at_ends[1:], *(curve.bend(np.clip(peak, left, right)) for peak in curve.peaks)]
-    # The bends of sin and cos change no faster than z. Any other may have underflowed.
-    drift = right - left + _NUMPY_ERROR if step.kind in ("sin", "cos") else 1e-300
+    drift = curve.bend_slope * (right - left + _NUMPY_ERROR) + 1e-300  # A bend may have underflowed.
     sag, bulge = (
         np.maximum(np.max(side, axis=0) + drift, 0) * (right - left) ** 2 * 0.12501
         for side in (bends, np.negative(bends))
     )
     least, most = np.minimum(values[:-1], values[1:]), np.maximum(values[:-1], values[1:])
-    if step.kind in ("sin", "cos"):
-        least, most = np.maximum(least - sag, -1), np.minimum(most + bulge, 1)
-    elif step.kind == "power":
+    if step.kind == "power":  # It is monotone on either side of zero.
         least = np.where((left < 0) & (right > 0), np.minimum(least, 0), least)
+    elif not curve.is_monotone:
+        least, most = np.maximum(least - sag, -curve.limit), np.minimum(most + bulge, curve.limit)
 
     def offset(slope: Floats, values: Floats, sag: Floats, least: Floats) -> Floats:
         line, rest = slope * grid, values - slope * grid

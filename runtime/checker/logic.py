@@ -9,6 +9,7 @@ import numpy as np
 
 from propc.speclang.affine import Affine
 from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, conjuncts, fold
+from propc.speclang.frozen import Sealed
 from propc.speclang.numbers import Floats, Ints
 
 # An `or` is multiplied out over its `and`s while it stays this small. Past that, one branch must hold alone.
@@ -60,7 +61,7 @@ _Clause = frozenset[int]
 _Conjunction = tuple[_Clause | _Choice, ...]
 
 
-class Logic:
+class Logic(Sealed):
     """Each goal as a conjunction of items. An item is a clause, which is a disjunction of rows, or a choice between
     conjunctions of earlier items. Rows and clauses are sorted, so their numbers do not depend on the order of writing.
     """
@@ -75,19 +76,19 @@ class Logic:
             used.update(item for option in choice.options for item in option if choice in used)
         clauses, choices = [c for c in used if isinstance(c, frozenset)], [c for c in self._choices if c in used]
         needed = {row for clause in clauses for row in clause}
-        self.rows = [row for row, number in self._rows.items() if number in needed]
-        self.rows.sort(key=lambda row: (row[0].terms, row[0].constant, row[1]))
+        rows = (row for row, number in self._rows.items() if number in needed)
+        self.rows = tuple(sorted(rows, key=lambda row: (row[0].terms, row[0].constant, row[1])))
         place = {self._rows[row]: number for number, row in enumerate(self.rows)}
         members = {clause: sorted(place[row] for row in clause) for clause in clauses}
         clauses.sort(key=members.__getitem__)
-        self.clauses = [np.array(members[clause], np.int64) for clause in clauses]
+        self.clauses = tuple(np.array(members[clause], np.int64) for clause in clauses)
         numbers = {item: number for number, item in enumerate([*clauses, *choices])}
 
         def numbered(conjunction: _Conjunction) -> Ints:
             return np.array(sorted(numbers[item] for item in conjunction), np.int64)
 
-        self.choices = [list(map(numbered, choice.options)) for choice in choices]
-        self.goals = list(map(numbered, conjunctions))
+        self.choices = tuple(tuple(map(numbered, choice.options)) for choice in choices)
+        self.goals = tuple(map(numbered, conjunctions))
 
     def floors(self, by_clause: Floats) -> Floats:
         """Lower bounds on the goals' margins from those on the clauses', with a column for each domain."""

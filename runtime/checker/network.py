@@ -14,6 +14,7 @@ import numpy as np
 from propc.compiler import net
 from propc.runtime.checker.convolution import Convolution, Side
 from propc.speclang.affine import FIRST_OUTPUT, Affine
+from propc.speclang.frozen import frozen, frozen_property
 from propc.speclang.numbers import Array, Floats, Ints
 
 # None is the identity, a vector is a diagonal, and the rest are dense or sparse, outputs by inputs.
@@ -39,7 +40,7 @@ class Linear:
     roundings: int = 0
     envelope: Linear | None = None
 
-    @cached_property
+    @frozen_property
     def magnitudes(self) -> tuple[Matrix, ...]:
         return tuple(None if matrix is None else abs(matrix) for matrix in self.matrices)
 
@@ -77,26 +78,17 @@ class Nonlinear:
         return before[0] * before[1] if self.kind == "product" else 1 + magnitudes.max(axis=0, initial=0)
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Network:
     """The first step is the input, whose elements are the first variables."""
 
-    steps: list[Linear | Nonlinear] = field(default_factory=list)
-    variables: int = 0
-    is_exact: bool = True  # Whether the weights are the model's own, and all steps rational.
-
-    def linear(self, step: Linear) -> int:
-        self.steps.append(step)
-        return len(self.steps) - 1
-
-    def nonlinear(self, kind: Kind, size: int, *sources: int, exponent: int = 0) -> int:
-        self.steps.append(step := Nonlinear(size, sources, kind, self.variables, exponent))
-        self.variables = step.operands[-1].stop
-        return len(self.steps) - 1
+    steps: tuple[Linear | Nonlinear, ...]
+    variables: int
+    is_exact: bool  # Whether the weights are the model's own, and all steps rational.
 
     def with_rows(self, rows: Sequence[Affine], exactly: bool = False) -> Network:
         """Followed by the terms of `rows` on inputs and outputs, whose values are the last variables."""
-        sources, result = (0, len(self.steps) - 1), Network(list(self.steps), self.variables, self.is_exact)
+        sources, draft = (0, len(self.steps) - 1), _Draft(list(self.steps), self.variables, self.is_exact)
         matrices = []
         for side, source in enumerate(sources):
             terms = [
@@ -105,28 +97,46 @@ class Network:
                 for v, w in row.terms
                 if v // FIRST_OUTPUT == side
             ]
-            places, shape = (
-                np.array([t[:2] for t in terms], np.int64).reshape(-1, 2).T,
-                (len(rows), self.steps[source].size),
-            )
+            places = np.array([t[:2] for t in terms], np.int64).reshape(-1, 2).T
             weights = np.array([weight for _, _, weight in terms], object if exactly else np.float64)
-            matrices.append(_matrix(weights, places[0], places[1], shape))
+            matrices.append(_matrix(weights, places[0], places[1], (len(rows), self.steps[source].size)))
         if exactly:
-            result.steps = [_in_fractions(step) if isinstance(step, Linear) else step for step in self.steps]
-        result.nonlinear("same", len(rows), result.linear(Linear(len(rows), sources, tuple(matrices))))
-        return result
+            draft.steps = [frozen(_in_fractions(step)) if isinstance(step, Linear) else step for step in self.steps]
+        draft.nonlinear("same", len(rows), draft.linear(Linear(len(rows), sources, tuple(matrices))))
+        return draft.finished()
+
+
+@dataclass
+class _Draft:
+    """A network while it is built. Adding a step returns its place."""
+
+    steps: list[Linear | Nonlinear] = field(default_factory=list)
+    variables: int = 0
+    is_exact: bool = True
+
+    def linear(self, step: Linear) -> int:
+        self.steps.append(frozen(step))
+        return len(self.steps) - 1
+
+    def nonlinear(self, kind: Kind, size: int, *sources: int, exponent: int = 0) -> int:
+        self.steps.append(step := Nonlinear(size, sources, kind, self.variables, exponent))
+        self.variables = step.operands[-1].stop
+        return len(self.steps) - 1
+
+    def finished(self) -> Network:
+        return Network(tuple(self.steps), self.variables, self.is_exact)
 
 
 def lowered(model: net.Net) -> Network:
     """It ends in a step whose variables are the model's outputs."""
-    network, places = Network(is_exact=not model.inexact), list[int]()
+    draft, places = _Draft(is_exact=not model.inexact), list[int]()
     for node in model.nodes:
-        places.append(_lower(network, model, node, tuple(places[source] for source in net.sources(node))))
-    network.nonlinear("same", model.nodes[-1].size, places[-1])
-    return network
+        places.append(_lower(draft, model, node, tuple(places[source] for source in net.sources(node))))
+    draft.nonlinear("same", model.nodes[-1].size, places[-1])
+    return draft.finished()
 
 
-def _lower(network: Network, model: net.Net, node: net.Node, sources: tuple[int, ...]) -> int:
+def _lower(network: _Draft, model: net.Net, node: net.Node, sources: tuple[int, ...]) -> int:
     size = node.size
     match node:
         case net.Input():  # The one rounding is the cast.
@@ -197,7 +207,7 @@ def _matrix(values: Array, rows: Ints, columns: Ints, shape: tuple[int, int]) ->
     return csr_array((values, (rows.astype(np.int32), columns.astype(np.int32))), shape)
 
 
-def _picked(network: Network, sources: tuple[int, ...], picks: Ints) -> int:
+def _picked(network: _Draft, sources: tuple[int, ...], picks: Ints) -> int:
     matrices, start = [], 0
     for size in (network.steps[source].size for source in sources):
         rows = np.flatnonzero((start <= picks) & (picks < start + size))

@@ -11,6 +11,7 @@ import numpy as np
 from propc.speclang.affine import FIRST_OUTPUT, Affine
 from propc.speclang.family import Table
 from propc.speclang.formula import And, Atom, Bounds, Formula, Or, children, fold
+from propc.speclang.frozen import Sealed
 from propc.speclang.numbers import Floats, Ints
 from propc.speclang.spec import Signature
 
@@ -46,7 +47,7 @@ def equal_inputs(terms: Sequence[Formula], signature: Signature) -> Ints:
     return shared
 
 
-class Regions:
+class Regions(Sealed):
     """For some members of a family at once. A plain property is a family of one, with no `table`."""
 
     def __init__(self, signature: Signature, shared: Ints, table: Table | None, members: Ints) -> None:

@@ -13,6 +13,7 @@ from propc.runtime.checker.network import Linear, Network, times
 from propc.runtime.checker.passes import Pass
 from propc.runtime.checker.steps import Prove
 from propc.runtime.checker.walk import TINY, Effort
+from propc.runtime.clock import Deadline
 from propc.speclang.affine import FIRST_OUTPUT, Affine
 from propc.speclang.formula import And, Atom, Bounds
 from propc.speclang.numbers import Floats, Ints, Rationals, exact_texts
@@ -34,7 +35,9 @@ def difference_rows(claim: Claim) -> dict[int, Affine]:
 class SlopeAudit(Audit):
     """`model` is one run. The one root is a box around the inputs of both runs, on all of `roots`."""
 
-    def __init__(self, claim: Claim, model: Network, arithmetic: Arithmetic, roots: Ints) -> None:
+    def __init__(
+        self, claim: Claim, model: Network, arithmetic: Arithmetic, roots: Ints, deadline: Deadline | None
+    ) -> None:
         ends, rows = claim.root_ends[roots][:, :, claim.shared], difference_rows(claim)
         (low_a, low_b), (high_a, high_b) = np.split(ends[:, 0].min(axis=0), 2), np.split(ends[:, 1].max(axis=0), 2)
         self._steps = np.stack([low_b - high_a, high_b - low_a])  # The ends of b - a, up to rounding.
@@ -53,8 +56,9 @@ class SlopeAudit(Audit):
             Bounds.between(Rationals.from_text(exact_texts(hull))), And(tuple(Atom(r, True) for r in rows.values()))
         )
         signature = Signature((Tensor("x", (inputs,)),), (Tensor("y", (claim.signature.output_size // 2,)),))
-        super().__init__(Claim(Property("", signature, (variant,)), 0), model, arithmetic, np.zeros(1, np.int64))
-        self.places, self._shape = list(rows), (len(roots), len(claim.statements))
+        one_run = Claim(Property("", signature, (variant,)), 0)
+        super().__init__(one_run, model, arithmetic, np.zeros(1, np.int64), deadline)
+        self.places, self._shape = np.array(list(rows)), (len(roots), len(claim.statements))
         # A segment crosses domains, so all allow for the errors of the whole box.
         self._noise = super()._tightened(self.roots, Effort(1, on_stable=True))[NOISE]
 

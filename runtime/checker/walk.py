@@ -15,6 +15,7 @@ from propc.runtime.checker.lines import DEFAULT, FIELDS, LEAST, LOWER, MOST, NOI
 from propc.runtime.checker.network import Linear, Network, Nonlinear
 from propc.runtime.checker.passes import Pass, needed_elements
 from propc.runtime.clock import Deadline
+from propc.speclang.frozen import Sealed
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 from propc.speclang.spec import Arithmetic
 
@@ -44,15 +45,24 @@ class Effort(NamedTuple):
         return np.asarray((3.0 if self.passes < 4 else 1.0) * 0.75 ** np.arange(self.passes - 1))
 
 
-class Walk:
+class Walk(Sealed):
     def __init__(self, network: Network, arithmetic: Arithmetic, exactly: bool = False) -> None:
         self.network, (unit, floor, limit) = network, _FORMATS[arithmetic]
-        self.is_compiled = False  # Whether there are enough domains to repay loading the loops.
+        self._is_compiled = False
         self._is_narrow = all(step.size <= _SMALL_STEP for step in network.steps[:-2])
         terms = sum(s.size * (1 + len(s.sources)) + getattr(s, "roundings", 0) for s in network.steps)
-        self.rounding = Rounding(unit, (terms + 64) * 2.0**-50, floor, limit)
         if exactly:
             self.rounding = Rounding(Fraction(unit), 0, Fraction(floor) if unit else 0, limit)
+        else:
+            self.rounding = Rounding(unit, (terms + 64) * 2.0**-50, floor, limit)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._is_compiled
+
+    def use_compiled_loops(self) -> None:
+        """For when there are enough domains to repay loading them."""
+        self._is_compiled = True
 
     def with_lines(self, ends: Array) -> Array:
         """The table for LOWER, UPPER and NOISE as they are."""

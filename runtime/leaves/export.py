@@ -1,11 +1,14 @@
 """Turns a certificate's input splits into a leaf artifact."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from propc.runtime.checker.certificate import Proof
+from propc.runtime.checker.ledger import Ledger
 from propc.runtime.checker.steps import Delegate, Split
+from propc.runtime.checker.subject import Subject
 from propc.runtime.leaves.artifact import Artifact, Box, Leaf
 from propc.runtime.leaves.recompute import Entries
 from propc.speclang.errors import PropcError
@@ -21,7 +24,7 @@ def export_leaves(proofs: Sequence[Proof], entries: Entries) -> Artifact:
     if len(claim.root_ends) > 1 or claim.conditions:
         raise _refusal("its region is not one box")
     own = [proof for proof in proofs if proof.claim == claim.digest and not proof.by_slopes]
-    if not (proof := next((proof for proof in own if (subject.checked([proof]).floors >= 0).all()), None)):
+    if not (proof := next((proof for proof in own if _proves_all(subject, proof)), None)):
         raise PropcError(f"the certificate does not prove `{claim.property.name}`", hint="`propc check` says why")
     root = entries.region()
     boxes, leaves = _boxes(proof, root, len(claim.statements)), list[Leaf]()
@@ -40,6 +43,13 @@ def export_leaves(proofs: Sequence[Proof], entries: Entries) -> Artifact:
         if len(boxes) + len(leaves) > most:
             break
     raise _refusal("it rests on a tie or on a mix of comparisons, and an entry is one strict bound")
+
+
+def _proves_all(subject: Subject, proof: Proof) -> bool:
+    ledger = Ledger(subject)
+    with suppress(ValueError):
+        ledger.enter(subject.rechecked(proof))
+    return bool((ledger.margins(0) >= 0).all())
 
 
 def _refusal(cause: str) -> PropcError:

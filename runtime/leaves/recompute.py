@@ -19,6 +19,7 @@ from propc.runtime.leaves.artifact import Artifact
 from propc.runtime.leaves.leaf_check import MARGIN_TOLERANCE, check_leaves
 from propc.runtime.leaves.verdict import COVERAGE_EFFORT, Verdict
 from propc.runtime.search.branching import Branching
+from propc.runtime.verdicts.judge import Judge
 from propc.speclang.errors import PropcError
 from propc.speclang.formula import TRUE, And, Atom, Bounds, Formula, Not, fold
 from propc.speclang.numbers import Bools, Floats
@@ -60,12 +61,11 @@ class Entries:
         self.comparisons = _comparisons(requirement)
         if not self.comparisons:
             raise PropcError(f"`{prop.name}` requires no comparison, so a leaf has nothing to bound")
-        self.whole = Subject(Claim(prop, 0), models, spec.arithmetic, {})
-        if not len(self.whole.claim.root_ends):
-            raise PropcError(f"the region of `{prop.name}` is empty")
+        self._judge = Judge(spec, models)
+        self.whole = self._judge.subject(self._judge.entries[0].key)
         # Each comparison is a goal of its own, on boxes that are given later.
         claim = Claim(replace(prop, ranges=TRUE, variants=(Variant(TRUE, And(tuple(self.comparisons))),)), 0)
-        self._subject = Subject(claim, models, spec.arithmetic, {})
+        self._subject = Subject(claim, models, spec.arithmetic)
         self._rows = np.array([claim.logic.clauses[goal[0]][0] for goal in claim.logic.goals])
         self._formula = Logic([requirement], claim.regions.rewritten)
         entry_of = {claim.logic.rows[row]: entry for entry, row in enumerate(self._rows.tolist())}
@@ -86,11 +86,18 @@ class Entries:
 
     def _audit(self, boxes: Floats, targets: Floats) -> Audit:
         """Its roots are `boxes`, and its goals say that the margins exceed `targets`."""
-        claim = self._subject.claim.on_boxes(boxes, np.zeros(len(boxes), np.int64))
-        claim.offsets[self._rows] = np.nextafter(claim.offsets[self._rows] - targets.T, -np.inf)
-        audit = Audit(claim, self._subject.network, self._subject.arithmetic, np.arange(len(boxes)))
-        audit.exact_walk = None  # It would read the spec's own constants.
-        return audit
+        subject, roots = self._subject, np.zeros(len(boxes), np.int64)
+        offsets = subject.claim.offsets[:, roots]
+        offsets[self._rows] = np.nextafter(offsets[self._rows] - targets.T, -np.inf)
+        claim = subject.claim.on_boxes(boxes, roots, offsets)
+        # Fractions would read the spec's own constants.
+        return Audit(claim, subject.network, subject.arithmetic, np.arange(len(boxes)), has_fractions=False)
+
+    def replay_fault(self) -> str:
+        """Why the model itself contradicts a proof of the spec, if it does."""
+        (entry,) = self._judge.entries
+        self._judge.replay([entry])
+        return self._judge.objection(entry)
 
     def rough_bounds(self, boxes: Floats) -> Floats:
         """Lower bounds on the margins, of any sign, from intervals."""
@@ -156,6 +163,6 @@ def check_leaves_against(
         fault = f"the root does not contain the spec's region at coordinate {short[0]}"
     elif len(unproved := np.flatnonzero(~entries.follows(claimed > 0))):
         fault = f"the requirement does not follow from the bounds of leaf {unproved[0]}"
-    else:
+    elif not (fault := entries.replay_fault()):
         return replace(verdict, summary=f"{verdict.summary}; `{entries.whole.claim.property.name}` holds")
     return replace(verdict, outcome="rejected", level="recomputed", summary=fault)

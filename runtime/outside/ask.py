@@ -17,8 +17,8 @@ from propc.runtime.clock import Deadline
 from propc.runtime.outside.processes import Finished, run_until
 from propc.runtime.outside.question import NETWORK, Question, pose
 from propc.runtime.outside.solvers import Answer, Solver, answer_in
-from propc.runtime.search.problem import Problem
-from propc.runtime.search.witness import Witness, Witnesses
+from propc.runtime.replay.problem import Problem
+from propc.runtime.replay.witness import Witness, Witnesses
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, write_atomically
 

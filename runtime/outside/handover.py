@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from propc.compiler.compiled import CompiledSpec
-from propc.compiler.system import Models
 from propc.runtime.clock import Deadline
 from propc.runtime.search.decide import decide
 from propc.runtime.search.options import Options
-from propc.runtime.search.outcomes import Progress, Verdict
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Verdict
 
 if TYPE_CHECKING:
     from propc.runtime.outside.ask import SolverResult
@@ -20,39 +19,37 @@ _OWN_SHARE, _MOST_OWN_SECONDS = 0.25, 60.0
 
 
 def decide_and_hand_over(
-    spec: CompiledSpec,
-    models: Models,
-    progress: list[Progress],
+    judge: Judge,
     deadline: Deadline,
     options: Options,
     pool: Pool | None = None,
 ) -> None:
     """As `decide`, which goes first. With a solver, the members that stay open then share the rest of the time."""
     if options.solver is None:
-        decide(spec, models, progress, deadline, options, pool)
+        decide(judge, deadline, options, pool)
         return
     from propc.runtime.outside.ask import ask_solver
     from propc.runtime.outside.solvers import parse_solver
 
     solver = parse_solver(options.solver)
-    decide(spec, models, progress, Deadline(min(_OWN_SHARE * deadline.left, _MOST_OWN_SECONDS)), options, pool)
-    waiting = [entry for entry in progress if any(v.outcome in ("unknown", "timeout") for v in entry.verdicts)]
+    decide(judge, Deadline(min(_OWN_SHARE * deadline.left, _MOST_OWN_SECONDS)), options, pool)
+    waiting = [entry for entry in judge.entries if any(v.outcome in ("unknown", "timeout") for v in entry.verdicts)]
     for done, entry in enumerate(waiting):
-        if deadline.passed or (options.is_query and any(v.witness for e in progress for v in e.verdicts)):
+        if deadline.passed or (options.is_query and any(v.witness for e in judge.entries for v in e.verdicts)):
             return
         places = [k for k, verdict in enumerate(entry.verdicts) if verdict.outcome in ("unknown", "timeout")]
         result = ask_solver(
             solver,
-            spec,
+            judge.spec,
             entry.property.member(entry.member),
-            models,
+            judge.models,
             deadline.left / (len(waiting) - done),
             requirements=places,
             keep_in=options.solver_files,
             is_cancelled=lambda: deadline.passed,
         )
         for place in places:
-            entry.verdicts[place] = replace(_verdict(result, place, entry.verdicts[place]), outside=result)
+            entry.settle(place, replace(_verdict(result, place, entry.verdicts[place]), outside=result))
 
 
 def _verdict(result: SolverResult, place: int, own: Verdict) -> Verdict:

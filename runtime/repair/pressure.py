@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.compiler.evaluation import Evaluator
-from propc.runtime.search.problem import Problem
+from propc.runtime.replay.problem import Problem
 from propc.speclang.numbers import Array, Floats, Ints
 
 _DESCENT_STEPS = 6

@@ -13,8 +13,8 @@ from propc.runtime.repair.behaviour import Behaviour
 from propc.runtime.repair.metric import Metric, Weights
 from propc.runtime.repair.pressure import Pressure
 from propc.runtime.repair.tying import Tie, ties_for
-from propc.runtime.search.outcomes import Progress
-from propc.runtime.search.problem import Problem
+from propc.runtime.replay.problem import Problem
+from propc.runtime.verdicts.outcomes import Progress
 
 _REFRESH_STEPS, _FEWEST_REFRESHES, _MOST_REFRESHES, _CALM_REFRESHES = 8, 30, 120, 3
 _FIRST_SHARE, _HALVING_REFRESHES = 0.3, 6

@@ -11,7 +11,7 @@ import numpy as np
 from propc.compiler import net
 from propc.runtime.repair.behaviour import Behaviour, ranking
 from propc.runtime.repair.metric import Weights
-from propc.runtime.search.problem import Problem
+from propc.runtime.replay.problem import Problem
 from propc.speclang.numbers import Array, Floats
 
 _MOST_CHANGED, _MOST_TRIED = 5e-4, 32

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from propc.compiler.evaluation import Evaluator
 from propc.runtime.checker.audit import MOST_ENTRIES, Audit
 from propc.runtime.checker.lines import LOWER, NOISE, UPPER
-from propc.runtime.checker.network import Linear, times
 from propc.runtime.checker.steps import Prove, ProveExactly
 from propc.runtime.checker.walk import Effort
+from propc.runtime.replay import samples
 from propc.runtime.search.hints import Columns, Hints, Start
 from propc.runtime.search.programs import solved
 from propc.runtime.search.scores import best_neurons, input_scores, slack, worst_inputs
-from propc.speclang.numbers import Bools, Floats, Ints
+from propc.speclang.numbers import Bools, Floats, Ints, are_free
 
 _STEPS, _MOST_COLUMNS = 21, 1024
 _EXACT_FAILURES = 24  # Fractions are slow, so they get only this many tries in vain.
@@ -38,22 +39,20 @@ class Node:
     starts: dict[int, Start] = field(default_factory=dict)  # By clause.
 
 
-def are_free(lower: Floats, upper: Floats) -> Bools:
-    """Whether each input can vary by more than the outward rounding of a pinned one."""
-    return np.asarray(upper - lower > 1e-12 * (np.abs(lower) + np.abs(upper)) + 1e-200)
-
-
 def domains_of(nodes: Sequence[Node]) -> Ints:
     return np.array([node.domain for node in nodes], np.int64)
 
 
 def goal_margins(audit: Audit, inputs: Floats, outputs: Floats, roots: Ints) -> Floats:
     """Goals by points, each in one of the claim's `roots`."""
-    logic, last = audit.claim.logic, audit.walk.network.steps[-2]
-    assert isinstance(last, Linear)
-    rows = times(last.matrices[0], inputs) + times(last.matrices[1], outputs) + audit.claim.offsets[:, roots]
-    by_clause = [rows[clause].max(axis=0, initial=-np.inf) for clause in logic.clauses]
-    return logic.floors(np.reshape(by_clause, (-1, len(roots))))
+    return samples.goal_margins(audit.claim, audit.walk.network, inputs, outputs, roots)
+
+
+class Setback(NamedTuple):
+    """A point at which no bound shows a goal."""
+
+    margin: float  # Of the imported network there.
+    rounding_error: float  # What the bound gives away for rounding. Infinite if it cannot rule out an overflow.
 
 
 @dataclass(slots=True)
@@ -61,7 +60,9 @@ class Failure:
     node: Node
     bound: float
     probe: Floats  # Where the weakest clause is likeliest to fail.
+    margins: Floats  # By goal, at the probe.
     hopeless: Bools  # The goals that no bound can get past the probe.
+    rounding_error: float = 0.0
     is_noisy: bool = False  # Whether rounding has a real share in the miss.
     is_changed: bool = False  # Whether the clause has been shown after all.
     variable: int = -1  # Where to split, if anywhere.
@@ -173,7 +174,9 @@ class Attempts:
                 node,
                 bounds[k],
                 probes[:, k],
+                margins[:, k],
                 hopeless[:, k] & ~is_changed[k],
+                noise[k] if is_finite[k] else np.inf,
                 noise[k] > -0.05 * bounds[k],
                 is_changed[k],
             )
@@ -208,7 +211,15 @@ class Attempts:
         middles, roots = lower / 2 + upper / 2, audit.roots[audit.roots_of(domains)]
         margins, axes = goal_margins(audit, middles, self._evaluator.forward(middles)[0], roots), is_free.argmax(axis=0)
         return [
-            Failure(node, -np.inf, middles[:, k], margins[:, k] <= 0, variable=axes[k], cut=middles[axes[k], k])
+            Failure(
+                node,
+                -np.inf,
+                middles[:, k],
+                margins[:, k],
+                margins[:, k] <= 0,
+                variable=axes[k],
+                cut=middles[axes[k], k],
+            )
             for k, node in enumerate(nodes)
         ]
 

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.compiler.evaluation import Evaluator
-from propc.runtime.checker.audit import MOST_ENTRIES, Audit, Books
+from propc.runtime.checker.audit import MOST_ENTRIES, Audit
 from propc.runtime.checker.steps import Close, Delegate, Split, Tighten
+from propc.runtime.checker.subject import Loan as AuditLoan
+from propc.runtime.checker.subject import Subject
 from propc.runtime.checker.walk import Effort
-from propc.runtime.search.attempts import Attempts, Failure, Node, domains_of
+from propc.runtime.search.attempts import Attempts, Failure, Node, Setback, domains_of
 from propc.runtime.search.devices import free_bytes
 from propc.runtime.search.tree import Guide
 from propc.speclang.numbers import Bools, Floats, Ints
-from propc.speclang.spec import Arithmetic
 
 _BATCH_SECONDS, _LARGEST_BATCH = 0.25, 512
 _MOST_BYTES = 2 << 30  # For the open domains and the steps of the proof.
@@ -37,19 +38,19 @@ class Loan(NamedTuple):
     """Open domains, for another branching on the same roots to work on."""
 
     nodes: list[Node]
-    books: Books
+    domains: AuditLoan
     wanted: Bools
     passes: int
-    arithmetic: Arithmetic
 
 
 class Repayment(NamedTuple):
     """The nodes that stay open, and what the borrower's counts have gained."""
 
     nodes: list[Node]
-    books: Books
+    domains: AuditLoan
     open_domains: Ints
     unprovable: Bools
+    setbacks: dict[int, Setback]
     spent: Ints
     share_closed: float
 
@@ -66,6 +67,7 @@ class Branching:
         self.wanted = np.ones((roots, goals), np.bool_)  # What is cleared here is given up.
         self.open_domains = np.ones((roots, goals), np.int64)
         self.unprovable = np.zeros((roots, goals), np.bool_)  # A point was seen at which a bound is not positive.
+        self.setbacks: dict[int, Setback] = {}  # By goal, the first such point.
         self.spent = np.zeros(roots, np.int64)
         self.share_closed = 0.0
         self._is_sweep = False
@@ -102,8 +104,9 @@ class Branching:
 
     @property
     def is_full(self) -> bool:
-        self._log_bytes += sum(array.nbytes for step in self.audit.log[self._logged :] for array in step)
-        self._logged, variables = len(self.audit.log), self.audit.walk.network.variables
+        steps, variables = self.audit.log(self._logged), self.audit.walk.network.variables
+        self._log_bytes += sum(array.nbytes for step in steps for array in step)
+        self._logged += len(steps)
         return self._log_bytes + len(self._stack) * variables * (24 if self._splits_inputs else 1) > _MOST_BYTES
 
     def sweep(self) -> None:
@@ -137,13 +140,12 @@ class Branching:
             node.guided_leaves = int(guide.leaves[node.guide]) if guide else 0
         self._push(copies)
 
-    def lend(self, count: int) -> Loan:
+    def lend(self, count: int, subject: Subject) -> Loan:
         nodes, self._stack[-count:], self.loans = self._stack[-count:], [], self.loans + 1
-        return Loan(nodes, self.audit.lend(domains_of(nodes)), self.wanted.copy(), self.passes, self.audit.arithmetic)
+        return Loan(nodes, subject.lend(self.audit, domains_of(nodes)), self.wanted.copy(), self.passes)
 
     def borrow(self, loan: Loan) -> None:
-        """In place of the roots."""
-        self.audit.borrow(loan.books)
+        """In place of the roots. The audit has borrowed the loan's domains."""
         self._unbounded, self._stack = [], [replace(node, domain=k, guide=-1) for k, node in enumerate(loan.nodes)]
         self.wanted, self.passes, self.open_domains[:] = loan.wanted, loan.passes, 0
 
@@ -154,22 +156,24 @@ class Branching:
             node.guide, node.guided_leaves = place, int(guide.leaves[place])
         self._push(nodes)
 
-    def repayment(self) -> Repayment:
+    def repayment(self, subject: Subject) -> Repayment:
         nodes = [replace(node, guide=-1) for node in (*self._unexplored, *self._stack)]
-        return Repayment(nodes, self.audit.books(), self.open_domains, self.unprovable, self.spent, self.share_closed)
+        counts = self.open_domains, self.unprovable, self.setbacks, self.spent, self.share_closed
+        return Repayment(nodes, subject.repay(self.audit), *counts)
 
     def recall(self, loan: Loan) -> None:
         self._stack += loan.nodes
         self.loans -= 1
 
-    def take_back(self, loan: Loan, repaid: Repayment) -> None:
-        numbers = self.audit.take_back(domains_of(loan.nodes), repaid.books).tolist()
+    def take_back(self, repaid: Repayment, subject: Subject) -> None:
+        numbers = subject.take_back(self.audit, repaid.domains).tolist()
         for node in repaid.nodes:
             node.domain = numbers[node.domain]
         # The largest go to the bottom, which keeps the order depth first.
         self._stack += sorted(repaid.nodes, key=lambda node: -node.share)
         self.open_domains += repaid.open_domains
         self.unprovable |= repaid.unprovable
+        self.setbacks = repaid.setbacks | self.setbacks
         self.spent += repaid.spent
         self.share_closed += repaid.share_closed
         self.loans -= 1
@@ -194,7 +198,7 @@ class Branching:
         failures = self._attempt(others, is_first)
         failures = [failure for failure in failures if self._settled([failure.node], failure.is_changed)]
         for failure in failures:
-            self.unprovable[failure.node.root] |= failure.hopeless & failure.node.goals
+            self._despair(failure, failure.hopeless & failure.node.goals)
         failures.sort(key=lambda failure: -failure.bound)  # The worst ends on top of the stack.
         if is_first:
             self._parked += [failure.node for failure in failures]
@@ -205,6 +209,11 @@ class Branching:
         if not failures:
             return None
         return Probes(np.array([f.probe for f in failures]), np.array([f.node.root for f in failures]))
+
+    def _despair(self, failure: Failure, goals: Bools) -> None:
+        self.unprovable[failure.node.root] |= goals
+        for goal in np.flatnonzero(goals).tolist():
+            self.setbacks.setdefault(goal, Setback(float(failure.margins[goal]), float(failure.rounding_error)))
 
     def _attempt(self, nodes: list[Node], are_roots: bool) -> list[Failure]:
         attempts, clauses = self._attempts, self.audit.claim.logic.clauses
@@ -278,7 +287,7 @@ class Branching:
     def _split_failures(self, failures: list[Failure]) -> list[Node]:
         for failure in (failure for failure in failures if failure.variable < 0):
             # It stays counted as open, so its goals are never proved.
-            self.unprovable[failure.node.root] |= failure.node.goals
+            self._despair(failure, failure.node.goals)
         failures = [failure for failure in failures if failure.variable >= 0]
         variables = np.array([failure.variable for failure in failures], np.int64)
         children = self._split([f.node for f in failures], variables, np.array([f.cut for f in failures], np.float64))

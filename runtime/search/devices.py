@@ -41,7 +41,7 @@ def _to_torch(device: str, array: Any) -> Any:
     import torch
 
     if isinstance(array, np.ndarray):
-        return torch.as_tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=device)
+        return torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=device)
     if isinstance(array, Convolution):
         return array.moved(partial(_to_torch, device), partial(torch.zeros, device=device))
     entries = array.tocoo()

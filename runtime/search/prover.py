@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from propc.runtime.checker.subject import Result
 from propc.runtime.clock import Deadline
+from propc.runtime.replay.problem import Problem
+from propc.runtime.search.attempts import Setback
 from propc.runtime.search.branching import Branching, Probes
-from propc.runtime.search.outcomes import Evidence
-from propc.runtime.search.problem import Problem
 from propc.runtime.search.slope_search import SlopeSearch
 from propc.runtime.search.task import Task
 from propc.speclang.numbers import Bools, Floats, Ints
@@ -37,14 +38,14 @@ class Prover:
         self, task: Task, roots: Ints, arithmetic: Arithmetic, problem: Problem | None, lender: MakeLender | None
     ) -> None:
         self.arithmetic, self._task, self._problem = arithmetic, task, problem
-        self._splits_inputs, self._branching = task.has_few_inputs(roots), task.branching(roots, arithmetic)
-        self.evidence = [Evidence.of(task.subject, self._branching.audit, roots)]
+        self._splits_inputs = task.has_few_inputs(roots)
+        self._branching = task.branching(task.audit(roots, arithmetic))
         self._lender = lender(self._branching, problem) if lender and problem else None
         self._alone = Deadline(_ALONE_SECONDS)
         self._kernel: Splitting | None = None
         self._slopes: SlopeSearch | None = None
         self._slope_roots = roots if task.subject.has_differences and problem else None
-        self._held = np.ones(task.requirement_count, np.bool_)  # Those not yet released to the branching.
+        self._held = np.ones(task.requirements.count, np.bool_)  # Those not yet released to the branching.
         self._boxes_left = np.full(len(self._held), _BOXES_AFTER_A_TIE)
         self._domains_left = np.full(len(self._held), _DOMAINS_AFTER_A_TIE)
         self._root_seconds = self._slope_credit = self._waited = 0.0
@@ -74,13 +75,27 @@ class Prover:
     def frontier(self) -> tuple[Floats, Floats, Ints] | None:
         return self._kernel.frontier() if self._kernel else None
 
+    @property
+    def _searches(self) -> list[Branching | SlopeSearch]:
+        return [self._branching, *([self._slopes] if self._slopes else [])]
+
+    def results(self) -> list[Result]:
+        return [self._task.subject.result(search.audit) for search in self._searches]
+
+    def setback(self, requirement: int) -> Setback | None:
+        """What stands in the way of its proof, if that is known."""
+        goals = self._task.requirements.goals_of(np.arange(len(self._held)) == requirement)
+        return next((setback for goal, setback in self._branching.setbacks.items() if goals[goal]), None)
+
     def margins(self, goals: Bools) -> Floats:
         """By requirement, as the checker has them: zero or more where proved. Only finished `goals` are looked up."""
-        searches: list[Branching | SlopeSearch] = [self._branching, *([self._slopes] if self._slopes else [])]
+        searches = self._searches
         finished = np.any([~search.open_domains.any(axis=0) for search in searches], axis=0)
-        if not (goals & self._task.lowest(finished)).any():
+        if not (goals & self._task.requirements.lowest(finished)).any():
             return np.full(len(goals), -np.inf)
-        return self._task.lowest(np.max([search.audit.result() for search in searches], axis=0).min(axis=0))
+        return self._task.requirements.lowest(
+            np.max([search.audit.result() for search in searches], axis=0).min(axis=0)
+        )
 
     def hopeless(self) -> Bools:
         if self._slopes and self._slopes.wanted.any():
@@ -91,12 +106,12 @@ class Prover:
     def step(self, goals: Bools) -> Probes | None:
         """The probes' roots are the problem's boxes."""
         started, branching = perf_counter(), self._branching
-        branching.wanted &= self._task.needed_by(goals & (self._domains_left > 0))
+        branching.wanted &= self._task.requirements.goals_of(goals & (self._domains_left > 0))
         self._held &= goals
         if (
             self._slopes
             and (self._slope_credit >= 0 or branching.is_exhausted)
-            and self._slopes.step(self._task.needed_by(goals))
+            and self._slopes.step(self._task.requirements.goals_of(goals))
         ):
             self._slope_credit -= perf_counter() - started
             return None
@@ -106,7 +121,6 @@ class Prover:
             self._root_seconds = perf_counter() - started
         elif self._slope_roots is not None:
             self._slopes = SlopeSearch(self._task.audit(self._slope_roots, self.arithmetic, by_slopes=True))
-            self.evidence.append(Evidence.of(self._task.subject, self._slopes.audit, self._slope_roots))
             self._slope_roots = None
         elif lender and not (branching.is_exhausted or (branching.is_stuck and branching.nodes)):
             probes = lender.step()
@@ -117,7 +131,7 @@ class Prover:
         elif self._held.any() and (passes := self._more_passes()):
             branching.retry(passes)
         elif self._held.any():
-            branching.release(self._task.needed_by(self._held))
+            branching.release(self._task.requirements.goals_of(self._held))
             self._held[:] = False
         self._slope_credit += perf_counter() - started
         return probes
@@ -132,7 +146,7 @@ class Prover:
     def _branch(self) -> Probes | None:
         branching, before = self._branching, self._branching.spent.sum()
         probes = branching.step()
-        self._domains_left -= ~self._task.lowest(np.all(~branching.unprovable, axis=0)) * (
+        self._domains_left -= ~self._task.requirements.lowest(np.all(~branching.unprovable, axis=0)) * (
             branching.spent.sum() - before
         )
         if not (probes and (problem := self._problem)):
@@ -147,7 +161,8 @@ class Prover:
             from propc.runtime.search.splitting import Splitting
 
             load_kernel()
-            self._kernel, self._branching.audit.walk.is_compiled = Splitting(problem), True
+            self._kernel = Splitting(problem)
+            self._branching.audit.walk.use_compiled_loops()
         started, kernel, before = perf_counter(), self._kernel, self._kernel.boxes_bounded
         exploring = self._held & (kernel.open_boxes > 0) & (self._boxes_left > 0)
         probes = kernel.step(exploring) if exploring.any() and not kernel.is_exhausted else None
@@ -156,7 +171,7 @@ class Prover:
         given_up = self._held & ~proved & ((self._boxes_left <= 0) | kernel.is_exhausted)
         self._waited += (perf_counter() - started) * (proved | given_up).any()
         if self._waited > _HANDOVER_SECONDS or ((proved | given_up) == self._held).all():
-            self._branching.release(self._task.needed_by(proved), kernel.tree.guide())
-            self._branching.release(self._task.needed_by(given_up))
+            self._branching.release(self._task.requirements.goals_of(proved), kernel.tree.guide())
+            self._branching.release(self._task.requirements.goals_of(given_up))
             self._held, self._waited = self._held & ~(proved | given_up), 0.0
         return probes

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from propc.runtime.bounds.box_bounds import BoxBounds
+from propc.runtime.replay.problem import Problem
 from propc.runtime.search.branching import Probes
-from propc.runtime.search.problem import Problem
 from propc.runtime.search.tree import SplitTree
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 

@@ -1,22 +1,16 @@
-"""One variant of a property, as the checker claims it and as the search reports on it."""
+"""One variant of a property, with the methods that suit its model and its region."""
 
 from functools import cached_property
 
-import numpy as np
-
 from propc.compiler import net
-from propc.compiler.compiled import Case
-from propc.compiler.passes import Simplifier
 from propc.runtime.checker.audit import Audit
 from propc.runtime.checker.convolution import Convolution
 from propc.runtime.checker.network import Linear
-from propc.runtime.checker.subject import Subject
 from propc.runtime.clock import Deadline
-from propc.runtime.search.attempts import are_free
 from propc.runtime.search.branching import Branching
-from propc.runtime.search.outcomes import Verdict
-from propc.speclang.formula import conjuncts
-from propc.speclang.numbers import Array, Bools, Ints
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Key
+from propc.speclang.numbers import Ints, are_free
 from propc.speclang.spec import Arithmetic
 
 _MOST_INPUTS_TO_SPLIT = 16
@@ -26,49 +20,19 @@ _MOST_KERNEL_INPUTS, _MOST_KERNEL_NEURONS = 128, 1024
 
 
 class Task:
-    """A requirement counts as proved once every goal of the claim that it stems from is, and every goal that the
-    compiler has simplified away. So a fault in the compiler's passes cannot drop a goal.
-    """
-
-    def __init__(self, subject: Subject, case: Case, deadline: Deadline, device: str) -> None:
-        self.subject, self.device, self.deadline = subject, device, deadline
-        self.requirement_count, simplify, places = len(case.requirements), Simplifier(), dict[object, list[int]]()
-        for place, requirement in enumerate(case.requirements):
-            places.setdefault(simplify(requirement.formula), []).append(place)
-        pairs, goals = list[tuple[int, int]](), range(len(subject.claim.statements))
-        for goal, statement in zip(goals, subject.claim.statements, strict=True):
-            parts = conjuncts(simplify(case.region.with_shared_inputs(statement)))
-            own = [place for part in parts for place in places.get(part, [])]
-            pairs += [(place, goal) for place in own or range(self.requirement_count)]
-        unmatched = set(range(self.requirement_count)) - {place for place, _ in pairs}
-        pairs = sorted([*pairs, *((place, goal) for place in unmatched for goal in goals)])
-        self._requirements, self._goals = np.array(pairs).T
-        self._starts = np.searchsorted(self._requirements, np.arange(self.requirement_count))
-
-    def needed_by(self, requirements: Bools) -> Bools:
-        needed = np.zeros(len(self.subject.claim.statements), np.bool_)
-        needed[self._goals[requirements[self._requirements]]] = True
-        return needed
-
-    def lowest(self, by_goal: Array) -> Array:
-        """By requirement: the least value of the goals that it needs."""
-        return np.minimum.reduceat(by_goal[..., self._goals], self._starts, axis=-1)
+    def __init__(self, judge: Judge, key: Key, deadline: Deadline, device: str) -> None:
+        self.judge, self.device, self.deadline = judge, device, deadline
+        self.subject, self.requirements = judge.subject(key), judge.requirements(key)
 
     def roots_of(self, member: int) -> Ints:
-        return np.arange(*np.searchsorted(self.subject.claim.root_members, [member, member + 1]))
+        return self.subject.claim.roots_of(member)
 
     def audit(self, roots: Ints, arithmetic: Arithmetic, by_slopes: bool = False) -> Audit:
-        audit = self.subject.audit(roots, arithmetic, by_slopes)
-        audit.deadline = self.deadline
-        return audit
+        return self.subject.audit(roots, arithmetic, by_slopes, self.deadline)
 
-    def branching(self, roots: Ints, arithmetic: Arithmetic) -> Branching:
-        method = self.has_few_inputs(roots), self.device, self.first_passes(roots)
-        return Branching(self.audit(roots, arithmetic), self.subject.system.evaluator, *method)
-
-    def certified(self, margin: float, seen: float | None = None) -> Verdict:
-        subject = self.subject
-        return Verdict("certified", margin, seen, arithmetic=subject.arithmetic, allowances=subject.allowances)
+    def branching(self, audit: Audit) -> Branching:
+        method = self.has_few_inputs(audit.roots), self.device, self.first_passes(audit.roots)
+        return Branching(audit, self.subject.system.evaluator, *method)
 
     def has_few_inputs(self, roots: Ints) -> bool:
         is_free = are_free(*self.subject.claim.root_ends[roots].swapaxes(0, 1))

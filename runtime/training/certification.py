@@ -14,14 +14,15 @@ from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.propagation import Method
 from propc.runtime.clock import Deadline
 from propc.runtime.outside.handover import decide_and_hand_over
+from propc.runtime.replay.problem import Problem
+from propc.runtime.replay.witness import Witnesses
 from propc.runtime.search.options import Options
-from propc.runtime.search.outcomes import Progress, Verdict, worst
-from propc.runtime.search.problem import Problem
-from propc.runtime.search.witness import Witnesses
 from propc.runtime.training import cell_specs
 from propc.runtime.training.cells import Cells, DatasetCells, Partition, Refinement
 from propc.runtime.training.targets import Engine, only_members, targets_of
 from propc.runtime.training.views import Draw, View, sound_margins
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Verdict, worst
 from propc.speclang.formula import TRUE
 from propc.speclang.numbers import Floats, Ints
 
@@ -118,9 +119,9 @@ class Certification:
             CompiledSpec((only_members(prop, members),), self.spec.arithmetic, self.spec.models),
             Deadline(seconds),
         )
-        progress: list[Progress] = []
-        deadline.run(lambda: decide_and_hand_over(spec, self.models, progress, deadline, options))
-        return [entry.verdicts for entry in progress] or [[]] * len(members)
+        judge = Judge(spec, self.models, options.is_query)
+        deadline.run(lambda: decide_and_hand_over(judge, deadline, options))
+        return [list(entry.verdicts) for entry in judge.entries]
 
     def proved(self, prop: CompiledProperty, members: Ints, seconds: float) -> list[int]:
         """Those of the `members` for which the checker accepts a proof."""

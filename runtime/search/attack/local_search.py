@@ -7,8 +7,8 @@ from time import perf_counter
 
 import numpy as np
 
-from propc.runtime.search.problem import WIDE, Problem
-from propc.runtime.search.witness import Witnesses
+from propc.runtime.replay.problem import WIDE, Problem
+from propc.runtime.replay.witness import Witnesses
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
 

@@ -7,11 +7,11 @@ from time import perf_counter
 
 import numpy as np
 
+from propc.runtime.replay.problem import WIDE, Problem
+from propc.runtime.replay.witness import Witnesses
 from propc.runtime.search.attack.descent import PASSES_PER_STEP, Descent, Parts, Plan, active_clauses
 from propc.runtime.search.attack.local_search import LocalSearch
 from propc.runtime.search.attack.surface import Surface
-from propc.runtime.search.problem import WIDE, Problem
-from propc.runtime.search.witness import Witnesses
 from propc.speclang.numbers import Array, Bools, Floats, Ints
 
 _FIRST_SECONDS, _MOST_SECONDS = 0.04, 0.3  # Of one run, as `Surface` estimates them.

@@ -10,8 +10,8 @@ import numpy as np
 from propc.compiler import net
 from propc.compiler.circuit import Circuit
 from propc.compiler.evaluation import Evaluator, function_slope
-from propc.runtime.search.problem import Problem
-from propc.runtime.search.witness import Witnesses
+from propc.runtime.replay.problem import Problem
+from propc.runtime.replay.witness import Witnesses
 from propc.speclang.numbers import Array, Bools, Ints
 
 _PRODUCT_SECONDS, _VALUE_SECONDS, _NODE_SECONDS = 4e-11, 2e-9, 1e-5

@@ -15,8 +15,8 @@ from propc.compiler.compiled import CompiledSpec
 from propc.compiler.system import Models, ModelSources
 from propc.runtime.clock import Deadline
 from propc.runtime.search.options import Options
-from propc.runtime.search.outcomes import Progress
-from propc.runtime.search.subjects import Subjects
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Progress
 from propc.runtime.workers import Context, Failure, Job, Pool
 from propc.speclang.errors import PropcError
 from propc.speclang.formula import FALSE, TRUE, Formula, nodes
@@ -30,11 +30,11 @@ _SPARE_SECONDS = 60.0  # For opening the context, and for steps that cannot be i
 @dataclass(frozen=True)
 class Crew:
     pool: Pool
-    subjects: Subjects
+    judge: Judge
     deadline: Deadline
     options: Options
 
-    def submit(self, call: Callable[[Subjects], Any], seconds: float, receive: Callable[[Any], None]) -> None:
+    def submit(self, call: Callable[[Judge], Any], seconds: float, receive: Callable[[Any], None]) -> None:
         """`call` means to take `seconds`. Bad input is raised here, and `receive` gets any other `Failure`."""
 
         def checked(result: Any) -> None:
@@ -47,13 +47,15 @@ class Crew:
     def lender(self, entry: Progress) -> Callable[..., Lender]:
         from propc.runtime.search.spread.subtrees import Lender
 
-        return partial(Lender, self, self.subjects.key_of(entry), entry.member)
+        return partial(Lender, self, entry.key, entry.member)
 
     @cached_property
     def _context(self) -> Context:
-        spec, models = self.subjects.spec, self.subjects.models
+        spec, models = self.judge.spec, self.judge.models
         # With each node before those that hold it, pickling a deep formula does not recurse.
-        opener = partial(_opened, list(nodes(_formulas(spec))), spec, models.carried(), models.input_shape)
+        opener = partial(
+            _opened, list(nodes(_formulas(spec))), spec, models.carried(), models.input_shape, self.judge.is_query
+        )
         try:
             _Pickler(stream := io.BytesIO()).dump(opener)
         except (AttributeError, pickle.PicklingError, RuntimeError, TypeError) as error:
@@ -71,8 +73,8 @@ def _formulas(spec: CompiledSpec) -> list[Formula]:
     ]
 
 
-def _opened(_: list[Formula], spec: CompiledSpec, sources: ModelSources, input_shape: Any) -> Subjects:
-    return Subjects(spec, Models(spec, sources, input_shape))
+def _opened(_: list[Formula], spec: CompiledSpec, sources: ModelSources, input_shape: Any, is_query: bool) -> Judge:
+    return Judge(spec, Models(spec, sources, input_shape), is_query)
 
 
 def _truth(holds: bool) -> Formula:

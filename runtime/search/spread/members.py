@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from propc.compiler.net import NoRule
-from propc.runtime.checker.certificate import Proof
+from propc.runtime.checker.subject import Result
 from propc.runtime.clock import Deadline
 from propc.runtime.search.options import Options
-from propc.runtime.search.outcomes import Evidence, Progress, Verdict
 from propc.runtime.search.spread.crew import Crew
-from propc.runtime.search.spread.identity import identity, require_same
-from propc.runtime.search.subjects import Subjects
 from propc.runtime.search.turns import work_on
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Key, Progress, Verdict
 from propc.runtime.workers import Failure
+from propc.speclang.numbers import Bools
 
 _GROUP_SECONDS, _LARGEST_GROUP = 1.0, 1024
 _LEAST_SECONDS, _MOST_FIRST_SECONDS, _GROWTH = 2.0, 8.0, 4  # For one member. What stays open then gets more.
@@ -25,32 +27,47 @@ _WAIT_SECONDS = 0.05
 
 
 class _Found(NamedTuple):
-    verdicts: list[Verdict]
-    is_empty: bool
+    """On one member. What the worker has proved is in the checker's results, and not here."""
+
+    unproved: dict[int, Verdict]  # By requirement, those that are settled as violated or unknown.
     boxes: int
     share_done: float
-    proofs: list[Proof]  # Members that were swept together share theirs.
+
+
+class _Answer(NamedTuple):
+    members: list[_Found]
+    results: list[Result]
+    seconds: float
 
 
 class _Group(NamedTuple):
-    """Members of one property, each with its verdicts so far."""
+    """Members of one claim, each with its open requirements."""
 
-    key: tuple[int, int]
+    key: Key
     identity: str
-    members: list[tuple[int, list[Verdict]]]
+    members: list[tuple[int, Bools]]
     seconds: float
     options: Options
 
-    def decide(self, subjects: Subjects) -> tuple[list[_Found], float]:
-        require_same(subjects[self.key], self.identity)
-        prop, deadline = subjects.spec.properties[self.key[0]], Deadline(self.seconds)
-        entries = [Progress(prop, member, verdicts) for member, verdicts in self.members]
-        work_on(entries, subjects, deadline, self.options)
-        proofs = {part: part.proof() for part in {part for entry in entries for part in entry.evidence}}
-        found = [
-            _Found(e.verdicts, e.is_empty, e.boxes, e.share_done, [proofs[p] for p in e.evidence]) for e in entries
-        ]
-        return found, deadline.elapsed
+    def decide(self, shared: Judge) -> _Answer:
+        deadline, subject = Deadline(self.seconds), shared.subject(self.key)
+        subject.require_identity(self.identity)
+        judge = shared.part(self.key, [member for member, _ in self.members])
+        for entry, (_, is_open) in zip(judge.entries, self.members, strict=True):
+            for place in np.flatnonzero(~is_open).tolist():
+                entry.settle(place, Verdict("unknown"))
+        work_on(judge.entries, judge, deadline, self.options)
+        found = [_Found(_unproved(entry), entry.boxes, entry.share_done) for entry in judge.entries]
+        return _Answer(found, list(map(subject.portable, judge.ledger(self.key).results())), deadline.elapsed)
+
+
+def _unproved(entry: Progress) -> dict[int, Verdict]:
+    settled = zip(entry.verdicts, ~entry.open, strict=True)
+    return {
+        place: verdict
+        for place, (verdict, is_final) in enumerate(settled)
+        if is_final and (verdict.witness or verdict.reason)
+    }
 
 
 class Members:
@@ -63,7 +80,7 @@ class Members:
     def spread(self, entries: Sequence[Progress]) -> list[Progress]:
         """Returns the hard ones, once they are too few to keep the workers busy."""
         crew, pool = self._crew, self._crew.pool
-        self._waiting += ((entry, 0) for entry in sorted(entries, key=crew.subjects.key_of))
+        self._waiting += ((entry, 0) for entry in sorted(entries, key=lambda entry: entry.key))
         self._open = len(entries)
         while (self._waiting or pool.unfinished) and not crew.deadline.passed:
             if self._waiting and pool.has_room:
@@ -77,38 +94,36 @@ class Members:
     def _send(self) -> None:
         crew, (first, tries), lanes = self._crew, self._waiting[0], max(1, self._crew.pool.size)
         size = 1 if tries else max(1, min(self._group_size, len(self._waiting) // (2 * lanes)))
-        key, group = crew.subjects.key_of(first), list[Progress]()
+        key, group = first.key, list[Progress]()
         while len(group) < size and self._waiting and self._waiting[0][1] == tries:
-            if crew.subjects.key_of(self._waiting[0][0]) != key:
+            if self._waiting[0][0].key != key:
                 break
             group.append(self._waiting.popleft()[0])
         share = crew.deadline.left * lanes / self._open if self._open > lanes else 0
         seconds = min(max(share, _LEAST_SECONDS), _MOST_FIRST_SECONDS) * _GROWTH ** min(tries, 32) * len(group)
-        members = [(entry.member, entry.verdicts) for entry in group]
-        seconds, subject = min(seconds, crew.deadline.left * _SHARE_OF_REST), crew.subjects[key]
-        for entry in group:
-            entry.subject = subject
+        members = [(entry.member, entry.open) for entry in group]
+        seconds = min(seconds, crew.deadline.left * _SHARE_OF_REST)
         try:
-            job = _Group(key, identity(subject), members, seconds, crew.options)
+            job = _Group(key, crew.judge.subject(key).identity, members, seconds, crew.options)
         except NoRule:  # Nothing could show that a worker has this very model.
             self._hard += group
         else:
             crew.submit(job.decide, seconds, partial(self._receive, group, tries))
 
-    def _receive(self, group: list[Progress], tries: int, result: tuple[list[_Found], float] | Failure) -> None:
-        if isinstance(result, Failure):
-            self._fail(group, tries, result)
+    def _receive(self, group: list[Progress], tries: int, answer: _Answer | Failure) -> None:
+        if isinstance(answer, Failure):
+            self._fail(group, tries, answer)
             return
-        self._group_size = max(1, min(int(len(group) * min(4, _GROUP_SECONDS / result[1])), _LARGEST_GROUP))
-        subject, evidence = self._crew.subjects[self._crew.subjects.key_of(group[0])], dict[int, Evidence]()
-        for proof in {id(proof): proof for found in result[0] for proof in found.proofs}.values():
-            evidence[id(proof)] = Evidence(subject, proof.arithmetic, proof.by_slopes, proof.roots, proof.steps)
-        for entry, found in zip(group, result[0], strict=True):
-            entry.evidence = [*entry.evidence, *(evidence[id(proof)] for proof in found.proofs)]
-            entry.is_empty, entry.boxes, entry.share_done = found.is_empty, entry.boxes + found.boxes, found.share_done
-            entry.verdicts[:] = found.verdicts
-            self._is_refuted |= any(verdict.witness for verdict in found.verdicts)
-            if all(verdict.outcome != "timeout" for verdict in found.verdicts):
+        self._group_size = max(1, min(int(len(group) * min(4, _GROUP_SECONDS / answer.seconds)), _LARGEST_GROUP))
+        judge = self._crew.judge
+        judge.admit(group)
+        judge.accept(group, answer.results)
+        for entry, found in zip(group, answer.members, strict=True):
+            entry.boxes, entry.share_done = entry.boxes + found.boxes, found.share_done
+            for place, verdict in found.unproved.items():
+                entry.settle(place, verdict)
+            self._is_refuted |= any(verdict.witness for verdict in entry.verdicts)
+            if not entry.open.any():
                 self._open -= 1
             elif self._open > self._crew.pool.size:
                 self._waiting.append((entry, tries + 1))
@@ -125,4 +140,5 @@ class Members:
             return
         (entry,), self._open = group, self._open - 1
         unknown = Verdict("unknown", reason=f"its worker failed: {failure.message}")
-        entry.verdicts[:] = [unknown if verdict.outcome == "timeout" else verdict for verdict in entry.verdicts]
+        for place in np.flatnonzero(entry.open).tolist():
+            entry.settle(place, unknown)

@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 import numpy as np
 
 from propc.runtime.clock import Deadline
+from propc.runtime.replay.problem import Problem
 from propc.runtime.search.attempts import domains_of
 from propc.runtime.search.branching import Branching, Loan, Probes, Repayment
-from propc.runtime.search.problem import Problem
 from propc.runtime.search.spread.crew import Crew
-from propc.runtime.search.spread.identity import identity, require_same
-from propc.runtime.search.subjects import Subjects
 from propc.runtime.search.task import Task
+from propc.runtime.verdicts.judge import Judge
+from propc.runtime.verdicts.outcomes import Key
 from propc.runtime.workers import Failure
 from propc.speclang.numbers import Bools, Floats
 
@@ -23,8 +23,9 @@ _LARGEST_LOAN, _MOST_PROBES = 4096, 16
 
 
 class Lender:
-    def __init__(self, crew: Crew, key: tuple[int, int], member: int, branching: Branching, problem: Problem) -> None:
+    def __init__(self, crew: Crew, key: Key, member: int, branching: Branching, problem: Problem) -> None:
         self._crew, self._key, self._member, self._branching, self._problem = crew, key, member, branching, problem
+        self._subject = crew.judge.subject(key)
         self._points: list[Floats] = []
         self.failure, self._patience = "", 1
 
@@ -34,9 +35,8 @@ class Lender:
             lanes = max(1, pool.size)
             # While there are too few domains for all, a short slice makes more.
             seconds = _SLICE_SECONDS if len(branching.nodes) + pool.unfinished > 2 * lanes else _FIRST_SECONDS
-            loan = branching.lend(min(_LARGEST_LOAN, -(-len(branching.nodes) // (lanes + 1))))
-            subject, device = self._crew.subjects[self._key], self._crew.options.device
-            job = _Slice(self._key, self._member, identity(subject), loan, seconds, self._crew.deadline.left, device)
+            loan = branching.lend(min(_LARGEST_LOAN, -(-len(branching.nodes) // (lanes + 1))), self._subject)
+            job = _Slice(self._key, self._member, loan, seconds, self._crew.deadline.left, self._crew.options.device)
             self._crew.submit(job.work, seconds * self._patience, partial(self._receive, loan))
         pool.collect(_WAIT_SECONDS)
         if not self._points:
@@ -46,7 +46,7 @@ class Lender:
 
     def _receive(self, loan: Loan, result: tuple[Repayment, Floats] | Failure) -> None:
         if not isinstance(result, Failure):
-            self._branching.take_back(loan, result[0])
+            self._branching.take_back(result[0], self._subject)
             self._points += [result[1]] * bool(len(result[1]))
         elif result.kind == "hung":
             self._branching.recall(loan)
@@ -57,37 +57,33 @@ class Lender:
 
 @dataclass(frozen=True)
 class _Slice:
-    key: tuple[int, int]
+    key: Key
     member: int
-    identity: str
     loan: Loan
     seconds: float
     seconds_left: float  # Of the whole search.
     device: str
 
-    def work(self, subjects: Subjects) -> tuple[Repayment, Floats]:
+    def work(self, judge: Judge) -> tuple[Repayment, Floats]:
         """Also returns the likeliest witnesses."""
-        require_same(subjects[self.key], self.identity)
-        place, variant = self.key
-        case, problem = subjects.spec.properties[place].cases[variant], _problem(subjects, place, self.member)
-        task, loan = Task(subjects[self.key], case, Deadline(self.seconds_left), self.device), self.loan
-        roots, clock = task.roots_of(self.member), Deadline(self.seconds)
-        branching = task.branching(roots, loan.arithmetic)
+        task, loan = Task(judge, self.key, Deadline(self.seconds_left), self.device), self.loan
+        branching = task.branching(task.subject.borrow(loan.domains, task.deadline))
+        problem, clock = _problem(judge, self.key.property, self.member), Deadline(self.seconds)
         branching.borrow(loan)
-        suspects = _Suspects(problem, ~task.lowest(~np.asarray(loan.wanted.any(axis=0))))
+        suspects = _Suspects(problem, ~task.requirements.lowest(~np.asarray(loan.wanted.any(axis=0))))
         with np.errstate(all="ignore"):
-            if task.has_few_inputs(roots) and task.suits_kernel:
+            if task.has_few_inputs(branching.audit.roots) and task.suits_kernel:
                 _guide_by_kernel(task, problem, branching, suspects, Deadline(self.seconds / 2))
             while branching.nodes and not task.deadline.passed:
                 suspects.add(branching.step())
                 if (clock.passed and not branching.has_guided) or branching.is_stuck:
                     break
-        return branching.repayment(), suspects.points
+        return branching.repayment(task.subject), suspects.points
 
 
 @lru_cache(maxsize=4)
-def _problem(subjects: Subjects, place: int, member: int) -> Problem:
-    return Problem(subjects.spec, subjects.spec.properties[place].member(member), subjects.models)
+def _problem(judge: Judge, place: int, member: int) -> Problem:
+    return Problem(judge.spec, judge.spec.properties[place].member(member), judge.models)
 
 
 class _Suspects:
@@ -109,8 +105,9 @@ def _guide_by_kernel(task: Task, problem: Problem, branching: Branching, suspect
 
     nodes, inputs = branching.nodes, problem.signature.input_size
     lower, upper = np.ascontiguousarray(branching.audit.ends(domains_of(nodes))[:2, :inputs].swapaxes(1, 2))
-    pending = ~task.lowest(~np.array([node.goals for node in nodes]))
-    kernel, branching.audit.walk.is_compiled = Splitting(problem, (lower, upper, pending)), True
+    pending = ~task.requirements.lowest(~np.array([node.goals for node in nodes]))
+    kernel = Splitting(problem, (lower, upper, pending))
+    branching.audit.walk.use_compiled_loops()
     while not (kernel.is_exhausted or kernel.unprovable.any()):
         suspects.add(kernel.step(kernel.open_boxes > 0))
         if clock.passed:

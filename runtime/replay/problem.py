@@ -24,6 +24,7 @@ class Problem:
 
     def __init__(self, spec: CompiledSpec, prop: CompiledProperty, models: Models) -> None:
         (self.case,), self.signature, self.replay = prop.cases, prop.signature, spec.replay
+        self.is_real = spec.arithmetic == "real"
         shared, inputs = self.case.region.shared, np.arange(prop.signature.input_size)
         self.system = models.system(prop.signature, shared)
         self.shared = self.system.shared

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from propc.compiler.boxes import Box
-from propc.runtime.search.problem import Problem
+from propc.compiler.evaluation import exact_outputs
+from propc.runtime.replay.problem import Problem
 from propc.speclang.evaluation import holds, margins
 from propc.speclang.numbers import Array, Bools, Floats, FloatType, Ints, parse_number
 from propc.speclang.spec import Tensor, scalings
@@ -19,6 +20,7 @@ from propc.speclang.spec import Tensor, scalings
 _REPLAYS_PER_GOAL = 3
 _REPLAYS_PER_OFFER = 48
 _NEAR_ZERO = 1e-6
+_FLOAT64_ERROR = 1e-11
 _LARGEST = 10**300
 
 
@@ -32,6 +34,7 @@ class Witness:
     model_input: Floats  # What the model was fed, and what it returned.
     model_output: Floats
     margin: float
+    pinned: Mapping[int, Fraction]  # The inputs that no float can stand for, in the model's numbers.
 
 
 class Witnesses:
@@ -105,6 +108,9 @@ class Witnesses:
         broken = [
             goal for goal, f in formulas.items() if not (holds(f, x, y) or (pinned.any() and holds(f, rounded, y)))
         ]
+        if broken and pinned.any() and self._problem.is_real:
+            point = [_middle(limits, axis) if pinned[axis] else Fraction(fed[axis]) for axis in range(len(fed))]
+            broken = self._broken_over_the_reals(broken, point, output)
         if not broken:
             return
         whole_x, whole_y = tuple(x), tuple(y)
@@ -114,8 +120,27 @@ class Witnesses:
             found = margins(
                 [formulas[goal] for goal in broken], np.array([whole_x], object), np.array([whole_y], object)
             )
+            exact = {axis: _middle(limits, axis) for axis in np.flatnonzero(pinned).tolist()}
             for goal, margin in zip(broken, found[0].tolist(), strict=True):
-                self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin)
+                self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin, exact)
+
+    def _broken_over_the_reals(self, goals: list[int], point: list[Fraction], output: Floats) -> list[int]:
+        """The model was fed the floats nearest to `point`, and that rounding alone must not break a real goal."""
+        problem, inputs = self._problem, np.array(point, np.float64)[:, None]
+        if problem.no_rule:
+            outputs, tolerance = output[:, None], _NEAR_ZERO
+        else:
+            outputs, tolerance = problem.system.evaluator.forward(inputs)[0], _FLOAT64_ERROR
+        rows, error = problem.rows.at(inputs, outputs), tolerance * problem.rows.sizes(inputs, outputs)
+        at_least, at_most = problem.from_rows(np.hstack([rows - error, rows + error])).T
+        broken = [goal for goal in goals if at_most[goal] < 0]
+        ties = [goal for goal in goals if at_least[goal] <= 0 <= at_most[goal]]
+        exact = exact_outputs(problem.system.net, point) if ties and not problem.no_rule else None
+        if exact is None:
+            return broken
+        x = _Declared(point.__getitem__, problem.signature.inputs)
+        y = _Declared(exact.__getitem__, problem.signature.outputs)
+        return broken + [goal for goal in ties if not holds(problem.case.requirements[goal].formula, x, y)]
 
     def _contains(self, x: Sequence[Fraction], fed: Floats, box: int) -> bool:
         region, limits = self._problem.case.region, self._problem.boxes[box]

@@ -1,0 +1,1 @@
+"""Turns what the checker has proved into verdicts. The `judge` alone can make one "certified"."""
