@@ -148,8 +148,18 @@ def _non_empty(boxes: list[Box]) -> list[Box]:
 
 
 def _hull(boxes: list[Box]) -> Box:
-    lower = np.nextafter(np.min([box.lower.nearest for box in boxes], axis=0), -np.inf)
-    upper = np.nextafter(np.max([box.upper.nearest for box in boxes], axis=0), np.inf)
-    low, high = (Rationals.from_text([repr(value) for value in end.tolist()]) for end in (lower, upper))
-    closed = np.zeros(len(lower), np.bool_)
-    return Box(low, high, closed, closed)
+    """The smallest box around `boxes`. Each end is exactly one of theirs, since reports and exports show it."""
+    lower, lower_open = _outermost([box.lower for box in boxes], [box.lower_open for box in boxes], outward=-1)
+    upper, upper_open = _outermost([box.upper for box in boxes], [box.upper_open for box in boxes], outward=1)
+    return Box(lower, upper, lower_open, upper_open)
+
+
+def _outermost(ends: list[Rationals], open_flags: list[Bools], outward: int) -> tuple[Rationals, Bools]:
+    """For each input, the end that lies furthest out, and whether every box that reaches it excludes it."""
+    best, best_is_open = ends[0], open_flags[0]
+    for end, is_open in zip(ends[1:], open_flags[1:], strict=True):
+        excess = outward * end.compare(best)
+        is_wider = (excess > 0) | ((excess == 0) & ~is_open)
+        best = Rationals(np.where(is_wider, end.text, best.text), np.where(is_wider, end.nearest, best.nearest))
+        best_is_open = np.where(is_wider, is_open, best_is_open)
+    return best, best_is_open

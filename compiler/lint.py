@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import islice, product
 from typing import Literal
 
 import numpy as np
 
+from propc.compiler.boxes import Box
 from propc.compiler.compiled import CompiledProperty, CompiledSpec
 from propc.compiler.feasibility import can_hold
 from propc.compiler.matrices import region_arrays
 from propc.compiler.passes import Simplifier
-from propc.compiler.regions import to_region
+from propc.compiler.regions import Region, to_region
+from propc.speclang.affine import Affine
 from propc.speclang.errors import PropcError
-from propc.speclang.formula import TRUE, And, Formula, Not
+from propc.speclang.formula import TRUE, And, Atom, Formula, Not
+from propc.speclang.numbers import format_number
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Property, Spec
 
 _EFFORT = 1_000_000  # For all the requirements of a property together.
 _MEMBERS_IN_FULL = 32
+_ENDS_TO_CONFIRM = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,15 +117,37 @@ def _examine(prop: CompiledProperty) -> Iterator[tuple[object, Finding]]:
 
 
 def _cut_assumptions(prop: Property) -> Iterator[Finding]:
+    """A warning if the assumptions admit an input that a declared range leaves out."""
     if prop.family or prop.ranges is TRUE:
         return
-    assumed, declared = (to_region(f, prop.signature, Simplifier()) for f in (prop.variants[0].assumption, prop.ranges))
-    for box, limits in ((box, limits) for box in assumed.boxes for limits in declared.boxes):
-        for ends, limit, outside in ((box.lower, limits.lower, -1), (box.upper, limits.upper, 1)):
-            for variable in np.flatnonzero((ends.compare(limit) == outside) & np.isfinite(ends.nearest))[:1].tolist():
-                name, values = (prop.signature.name(variable), (ends.nearest[variable], limit.nearest[variable]))
-                message = (
-                    f"`{prop.name}` assumes `{name}` out to {values[0]:.12g}, but its range ends at {values[1]:.12g}"
-                )
-                yield Finding("warning", PropcError(message, prop.span, "nothing is checked outside a declared range"))
-                return
+    assumed = to_region(prop.variants[0].assumption, prop.signature, Simplifier())
+    declared = to_region(prop.ranges, prop.signature, Simplifier())
+    for box, variable, end, limit in islice(_ends_outside(assumed, declared), _ENDS_TO_CONFIRM):
+        name = prop.signature.name(variable)
+        end_text, limit_text = _told_apart(end, limit)
+        if assumed.condition is TRUE:
+            message = f"`{prop.name}` assumes `{name}` out to {end_text}, but its range ends at {limit_text}"
+        else:
+            # The box only encloses the assumptions, so its end may be one that no assumed input reaches.
+            excess = Affine.variable(variable) - Affine((), limit)
+            is_outside = Atom(excess if end > limit else -excess, strict=True)
+            if not can_hold(Simplifier()(And((assumed.condition, is_outside))), [box], _EFFORT // _ENDS_TO_CONFIRM):
+                continue
+            message = f"`{prop.name}` assumes `{name}` past {limit_text}, where its range ends"
+        yield Finding("warning", PropcError(message, prop.span, "nothing is checked outside a declared range"))
+        return
+
+
+def _ends_outside(assumed: Region, declared: Region) -> Iterator[tuple[Box, int, Fraction, Fraction]]:
+    """The box, the input, the end and the declared limit, for each finite end that lies past its limit."""
+    for box, limits in product(assumed.boxes, declared.boxes):
+        for ends, limit, outward in ((box.lower, limits.lower, -1), (box.upper, limits.upper, 1)):
+            is_outside = (ends.compare(limit) == outward) & np.isfinite(ends.nearest)
+            for variable in np.flatnonzero(is_outside).tolist():
+                yield box, variable, ends.exact(variable), limit.exact(variable)
+
+
+def _told_apart(first: Fraction, second: Fraction) -> tuple[str, str]:
+    """Two different numbers, rounded only if they still differ."""
+    rounded = f"{float(first):.12g}", f"{float(second):.12g}"
+    return rounded if rounded[0] != rounded[1] else (format_number(first), format_number(second))
