@@ -4,24 +4,39 @@ import csv
 import io
 import os
 import re
+from collections.abc import Mapping
 from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 
+from propc.speclang.csv_layout import WITH_DECIMAL_COMMA, Row, check_commas, check_header_and_index, check_lone_header
 from propc.speclang.errors import LimitError, PropcError
 from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source
 from propc.speclang.limits import MAX_MATRIX_ENTRIES, MAX_TENSOR_AXES
 from propc.speclang.numbers import Array
-from propc.speclang.tensors import Quantity
+from propc.speclang.tensors import Notation, Quantity
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,100}\.?[0-9]{0,400}|\.[0-9]{1,400})(?:[eE][-+]?0*[0-9]{1,2})?")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+_DECIMAL_COMMA = re.compile(WITH_DECIMAL_COMMA)
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_TAB_BETWEEN_CELLS = re.compile(r"[^,\s] *\t[ \t]*[^,\s]")
 _MOST_REPEATED = 1 << 16  # Past this many distinct cells, looking for repeats costs more than it saves.
 
 
 def load_data(name: str, source: Any) -> Quantity:
-    return Quantity(load_array(name, source), holds="numbers")
+    return Quantity(load_array(name, source), holds="numbers", notation=Notation.DATA)
+
+
+def check_lengths(sources: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    """Refuse a CSV file that the other `arrays` show to have a header. Both are by the data's name."""
+    for name, array in arrays.items():
+        source = sources[name]
+        if isinstance(source, str | os.PathLike) and format_suffix(source) == ".csv":
+            check_lone_header(
+                source, array, {len(other) for other in arrays.values() if other is not array and other.ndim}
+            )
 
 
 def load_array(name: str, source: Any) -> Array:
@@ -60,11 +75,16 @@ def _read_npy(path: StrPath) -> Array:
         raise PropcError(f"{path} is not a NumPy file of numbers: {error}") from error
 
 
-def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
+def csv_rows(path: StrPath) -> list[Row]:
     """The line number and the trimmed cells of each row that is not blank, without empty cells at its end."""
     text = read_source(path).text
     outside_lists = re.sub(r"\[\([^\]\n]{0,9999}\]", "", text)  # A list of networks has commas of its own.
     delimiter = next((mark for mark in ",;\t" if mark in outside_lists), ",")
+    return [(line, cells) for line, cells in _split(path, text, delimiter) if cells]
+
+
+def _split(path: StrPath, text: str, delimiter: str) -> list[Row]:
+    """Every row, trimmed as `csv_rows` says. A blank one has no cells."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     known: dict[str, str] = {}  # Where data repeats its values, one text serves them all.
@@ -75,8 +95,7 @@ def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
                 cells = list(map(known.setdefault, cells, cells))
             while cells and not cells[-1]:
                 cells.pop()
-            if cells:
-                rows.append((reader.line_num, cells))
+            rows.append((reader.line_num, cells))
     except csv.Error as error:
         raise PropcError(f"{path}:{reader.line_num}: {error}") from error
     return rows
@@ -84,20 +103,100 @@ def csv_rows(path: StrPath) -> list[tuple[int, list[str]]]:
 
 def _read_csv(path: StrPath) -> Array:
     """Rows by columns, or a vector if there is one column. Decimals keep their exact value."""
-    rows = csv_rows(path)
+    text = read_source(path).text
+    lines, delimiter = text.split("\n"), _delimiter(text)
+    every_row = _split(path, text, delimiter)
+    rows = [(line, cells) for line, cells in every_row if cells]
+    if not rows:
+        return np.empty(0)
+    if delimiter == "," and "," in text:
+        check_commas(path, rows, lines)
+    if "," in text and (delimiter != "," or '"' in text):
+        rows = _with_decimal_points(path, rows, lines)
+    is_whole = _check_numbers(path, rows)
+    _check_widths(path, rows)
+    if len(rows) < len(every_row):
+        _check_blank_rows(path, every_row, lines)
+    check_header_and_index(path, rows)
+    array = np.array([cells for _, cells in rows], object)
+    if is_whole:
+        array = array.astype(np.int64)
+    return array[:, 0] if array.shape[1] == 1 else array
+
+
+def _delimiter(text: str) -> str:
+    """Where semicolons or tabs part the cells, a comma is part of a number."""
+    if ";" in text:
+        return ";"
+    return "\t" if "\t" in text and ("," not in text or _TAB_BETWEEN_CELLS.search(text)) else ","
+
+
+def _with_decimal_points(path: StrPath, rows: list[Row], lines: list[str]) -> list[Row]:
+    """`rows` with a point for each decimal comma, if that is all that a comma in a cell can be."""
+    commas = [(line, cell) for line, cells in rows for cell in cells if "," in cell and _DECIMAL_COMMA.fullmatch(cell)]
+    if not commas:
+        return rows
+    line, cell = commas[0]
+    is_lone_column = all(len(cells) == 1 for _, cells in rows) and '"' not in lines[line - 1]
+    if is_lone_column:  # As in `1,5;`, where the semicolon may end a row of two.
+        problem = "may be one number with a decimal comma, or two columns"
+    elif all(_THOUSANDS.fullmatch(other) for _, other in commas):
+        problem = "may have a decimal comma or a thousands separator"
+    elif any("." in other and other[-1].isdigit() for _, cells in rows for other in cells):
+        problem = "has a comma, and other numbers have a decimal point"
+    else:
+        return [(number, [_pointed(other) for other in cells]) for number, cells in rows]
+    hint = "write numbers such as 1234.5, with a decimal point, and one kind of mark between them"
+    raise PropcError(f"{path}:{line}: `{cell[:40]}` {problem}", hint=hint)
+
+
+def _pointed(cell: str) -> str:
+    return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+
+
+def _check_numbers(path: StrPath, rows: list[Row]) -> bool:
+    """Refuse a cell that is no number, and say whether all are integers."""
     checked: set[str] = set()
     is_whole = True
     for line, cells in rows:
         if not checked.issuperset(cells):
             for cell in filterfalse(_NUMBER.fullmatch, cells):
-                place = f"{path}:{line}: column {cells.index(cell) + 1}"
-                hint = "write numbers such as -0.25 or 1e-3, with commas between them and no header"
-                raise PropcError(f"{place} holds {cell[:40]!r}, which is not a number", hint=hint)
+                raise _not_a_number(f"{path}:{line}: column {cells.index(cell) + 1}", cell, line == rows[0][0])
             is_whole = is_whole and all(map(_INTEGER.fullmatch, cells))
             checked.update(cells if len(checked) < _MOST_REPEATED else ())
-        if len(cells) != len(rows[0][1]):
-            raise PropcError(f"{path}:{line}: this row has {len(cells)} numbers, and the first has {len(rows[0][1])}")
-    array = np.array([cells for _, cells in rows], object)
-    if is_whole:
-        array = array.astype(np.int64)
-    return array[:, 0] if array.shape[1:] == (1,) else array
+    return is_whole
+
+
+def _not_a_number(place: str, cell: str, is_first_row: bool) -> PropcError:
+    if not cell:
+        hint = "fill in the blank cell, or delete its row from every data file"
+    else:
+        hint = "write numbers such as -0.25 or 1e-3, with a decimal point, and with commas between them"
+    if is_first_row and not cell[:1].isdigit():
+        hint += "\n      if this line is a header, delete it, or save with `to_csv(header=False, index=False)`"
+    return PropcError(f"{place} holds {cell[:40]!r}, which is not a number", hint=hint)
+
+
+def _check_widths(path: StrPath, rows: list[Row]) -> None:
+    width = len(rows[0][1])
+    for line, cells in rows:
+        if len(cells) != width:
+            hint = "fill in any blank cell, delete any header, and write decimal points, not decimal commas"
+            raise PropcError(f"{path}:{line}: this row has {len(cells)} numbers, and the first has {width}", hint=hint)
+
+
+def _check_blank_rows(path: StrPath, rows: list[Row], lines: list[str]) -> None:
+    """Skipping a row of missing values would move every later row up, away from its row in other files."""
+    last_filled = max(line for line, cells in rows if cells)
+    is_one_column = all(len(cells) <= 1 for _, cells in rows)
+    for line, cells in rows:
+        if cells:
+            continue
+        has_blank_cells = bool(lines[line - 1].strip(" "))  # Such as `,,` or `""`, and not an empty line.
+        if line < last_filled:
+            is_missing = has_blank_cells or is_one_column
+        else:
+            is_missing = is_one_column and '"' in lines[line - 1]
+        if is_missing:
+            hint = "fill it in, or delete the line, and the same row of any data file that goes with this one"
+            raise PropcError(f"{path}:{line}: this row is blank", hint=hint)

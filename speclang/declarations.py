@@ -13,10 +13,12 @@ from lark import Token
 from propc.speclang.errors import PropcError, Span
 from propc.speclang.expressions import Evaluator
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_TENSOR_SIZE
+from propc.speclang.membership import check_pairs
 from propc.speclang.numbers import Array
 from propc.speclang.parsing import Node
 from propc.speclang.scopes import Scope
 from propc.speclang.spec import Tensor
+from propc.speclang.tensors import Quantity
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,6 +52,7 @@ def read_declaration(
     if keyword != "input":
         raise PropcError("only inputs have a range", evaluator.span(limits), "`require` it in a property")
     lower, upper = (_fitting(evaluator, end, shape, scope) for end in limits.children)
+    check_pairs(evaluator, [Quantity(end, holds="numbers") for end in (lower, upper)], limits)
     return Declaration(tensor, True, (lower, upper, evaluator.span(limits)), new_labels)
 
 

@@ -31,6 +31,12 @@ class Span:
     def column(self) -> int:
         return self.start - self.source.text.rfind("\n", 0, self.start)
 
+    @property
+    def text(self) -> str:
+        """What is written there, on one line and without comments."""
+        lines = self.source.text[self.start : self.end].split("\n")
+        return " ".join(word for line in lines for word in line.partition("#")[0].split())
+
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,12 +12,16 @@ from lark import Token
 
 from propc.speclang import piecewise
 from propc.speclang.affine import Affine
+from propc.speclang.ambiguity import two_readings
+from propc.speclang.ambiguity.conditions import Conditions
+from propc.speclang.ambiguity.loops import Loops, are_mirrored, as_range, reads_like_a_range
 from propc.speclang.errors import PropcError, Source, Span, did_you_mean
 from propc.speclang.evaluation import holds
 from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, nodes, reads_outputs
 from propc.speclang.functions import ARGUMENT_COUNTS, builtin
 from propc.speclang.limits import MAX_NESTING, MAX_TENSOR_SIZE
 from propc.speclang.members import Members
+from propc.speclang.membership import membership
 from propc.speclang.numbers import parse_number
 from propc.speclang.parsing import Node, span_of
 from propc.speclang.scopes import (
@@ -30,7 +35,7 @@ from propc.speclang.scopes import (
     Value,
     kind_of,
 )
-from propc.speclang.tensors import Quantity, TensorAlgebra, tensor
+from propc.speclang.tensors import Notation, Quantity, TensorAlgebra, tensor
 
 _NODE_COST = 4  # In terms, for the limit on unrolling.
 _WORTH_FORESEEING = 100_000
@@ -42,23 +47,27 @@ class Evaluator:
         self.algebra = TensorAlgebra(allowance=4 * len(source.text))
         self.members: Members | None = None  # While a family is being read.
         self.used: set[str] = set()
+        self.labels: dict[Quantity, int] = {}  # The size of each label's axis.
+        self.loops = Loops(source)
+        self.conditions = Conditions(source, self.loops)
         self._literals: dict[str, Quantity] = {}
         self._depth = 0
         self._turns = 1  # Of the enclosing quantifiers together.
         self._rules: dict[str, Callable[[list[Any], Scope, Span], Value]] = {
             "number": self._number,
             "truth": lambda parts, _, span: TRUE if parts[0] == "true" else FALSE,
-            "not": lambda parts, scope, span: Not(self.formula(parts[0], scope), span),
+            "not": self._negation,
             "conjunction": lambda parts, scope, span: And(self._formulas(parts, scope), span),
-            "disjunction": lambda parts, scope, span: Or(self._formulas(parts, scope), span),
-            "list": lambda parts, scope, span: self.algebra.stack(self._quantities(parts, scope), span),
+            "disjunction": self._disjunction,
+            "list": self._list,
+            "set": lambda parts, scope, span: replace(self._list(parts, scope, span), notation=Notation.POINTS),
             "numbers": self._numbers,
             "name": self._name,
             "qualified": self._qualified,
             "implication": self._implication,
             "quantifier": self._quantifier,
             "comparison": self._comparison,
-            "membership": self._membership,
+            "membership": partial(membership, self),
             "sum": self._sum,
             "product": self._product,
             "sign": self._sign,
@@ -95,7 +104,9 @@ class Evaluator:
         return value
 
     def integer(self, node: Node, scope: Scope) -> int:
-        return self.quantity(node, scope).integer(self.span(node))
+        quantity = self.quantity(node, scope)
+        self.loops.note_index(quantity)
+        return quantity.integer(self.span(node))
 
     def _quantities(self, parts: Sequence[Node], scope: Scope) -> list[Quantity]:
         return [self.quantity(part, scope) for part in parts]
@@ -134,13 +145,32 @@ class Evaluator:
         texts = parts[0][1:-1].replace(",", " ").split()
         return Quantity(tensor(texts, (len(texts),)), holds="numbers")
 
-    def _implication(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
-        premise, conclusion = self._formulas(parts, scope)
-        return Or((Not(premise, span), conclusion), span)
+    def _list(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+        items = self._quantities(parts, scope)
+        if all(item in self.labels for item in items):
+            notation = Notation.POINTS
+        else:
+            notation = Notation.MIRRORED if are_mirrored(self.source, parts) else Notation.BRACKETS
+        return replace(self.algebra.stack(items, span), notation=notation)
 
-    def _bindings(self, binder: Node, scope: Scope) -> Iterator[Scope]:
+    def _negation(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        formula = Not(self.formula(parts[0], scope), span)
+        self.conditions.note_negation(formula, parts[0], scope, span)
+        return formula
+
+    def _disjunction(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        formula = Or(self._formulas(parts, scope), span)
+        self.conditions.note_disjunction(formula, parts, scope, span)
+        return formula
+
+    def _implication(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
+        premise, conclusion = terms = self._formulas(parts, scope)
+        formula = Or((Not(premise, span), conclusion), span)
+        self.conditions.note_implication(formula, parts, terms, scope, span)
+        return formula
+
+    def _bindings(self, binder: Node, items: Quantity, scope: Scope) -> Iterator[Scope]:
         name, domain, condition = binder.children
-        items = self.domain(domain, scope)
         turns, outer_turns, before = items.length(self.span(domain)), self._turns, self.algebra.work
         for done, item in enumerate(items.rows(self.span(domain)), 1):
             inner = scope.new_child({str(name): item})
@@ -154,10 +184,15 @@ class Evaluator:
             if (spent := self.algebra.work - before) > _WORTH_FORESEEING:
                 self.algebra.charge(0, self.span(binder), foreseen=spent * (outer_turns * turns - done) // (4 * done))
 
-    def domain(self, node: Node, scope: Scope) -> Quantity:
+    def domain(self, binder: Node, scope: Scope) -> Quantity:
         """What a `for` or a quantifier runs over. Whole numbers written in a list are indices."""
+        node = binder.children[1]
         items = self.quantity(node, scope)
-        return replace(items, is_index=True) if node.data in ("list", "numbers") and items.is_whole else items
+        if node.data in ("list", "set", "numbers") and items.is_whole:
+            items = replace(items, is_index=True)
+        if reads_like_a_range(items):
+            items = replace(items, pair_loops=items.pair_loops | {self.span(binder)})
+        return items
 
     def decide(self, condition: Node, scope: Scope) -> bool:
         formula = self.formula(condition, scope)
@@ -168,39 +203,76 @@ class Evaluator:
 
     def _quantifier(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
         keyword, binder, body = parts
-        terms = [self.formula(body, inner) for inner in self._bindings(binder, scope)]
-        return (And if keyword == "forall" else Or)(tuple(terms), span)
+        items = self.domain(binder, scope)
+        terms = [self.formula(body, inner) for inner in self._bindings(binder, items, scope)]
+        formula = (And if keyword == "forall" else Or)(tuple(terms), span)
+        self.loops.note_count(self.span(binder), len(terms))
+        if not terms:
+            self.conditions.note_empty_quantifier(formula, keyword == "forall", self.span(binder))
+        elif reads_like_a_range(items):
+            is_solvable = keyword == "exists" and items.shape == (2,)
+            self.loops.note_pair(binder, as_range(self.source, binder, body, terms[0]) if is_solvable else None)
+        return formula
 
-    def _generator(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
+    def _generator(self, parts: list[Any], scope: Scope, span: Span, *, is_summed: bool = False) -> Quantity:
         body, *binders = parts
         scopes = [scope]
         for binder in binders:
-            scopes = [inner for outer in scopes for inner in self._bindings(binder, outer)]
+            outer_scopes, scopes = scopes, []
+            for outer in outer_scopes:
+                domain = self.domain(binder, outer)
+                if not is_summed and reads_like_a_range(domain):  # A range has a minimum, but no sum.
+                    self.loops.note_pair(binder)
+                scopes += self._bindings(binder, domain, outer)
         items = [self.quantity(body, inner) for inner in scopes]
+        self.loops.note_terms(span, len(items))
         return self.algebra.stack(items, span) if items else Quantity(tensor([], (0,)))
 
     def _comparison(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
-        sides = pairwise([self.value(part, scope) for part in parts[::2]])
-        links = zip(parts[1::2], sides, strict=True)
-        return And(tuple(self._compare(a, str(operator), b, span) for operator, (a, b) in links), span)
+        values = [self.value(part, scope) for part in parts[::2]]
+        links = zip(parts[1::2], pairwise(values), strict=True)
+        formula = And(tuple(self.compare(a, str(operator), b, span) for operator, (a, b) in links), span)
+        if any(isinstance(value, Quantity) and value.shape for value in values):
+            sides = [(part, v) for part, v in zip(parts[::2], values, strict=True) if isinstance(v, Quantity)]
+            self.conditions.note_test(formula, sides, span)
+            if "!=" in parts[1::2]:
+                self.conditions.note_negated_test(formula, scope)
+        return formula
 
-    def _compare(self, left: Value, operator: str, right: Value, span: Span) -> Formula:
+    def compare(self, left: Value, operator: str, right: Value, span: Span) -> Formula:
         is_equality = operator in ("==", "!=")
         if isinstance(left, Quantity) and isinstance(right, Quantity):
             formula = self.algebra.compare(left, operator, right, span)
             if is_equality and reads_outputs(formula):
                 hint = "write `abs(a - b) <= tolerance`"
                 raise PropcError(f"`{operator}` on outputs would hinge on rounding", span, hint)
+            if left.shape != right.shape:
+                self.conditions.note_comparison(
+                    formula.operand if isinstance(formula, Not) else formula, left, right, span
+                )
             return formula
         choice, index = (left, right) if isinstance(left, Choice) else (right, left)
         if is_equality and isinstance(choice, Choice) and isinstance(index, Quantity | Choice):
             if isinstance(index, Quantity):
+                self._check_label(choice, index, span)
+                self.loops.note_index(index)
                 formula = self._wins(choice, index.integer(span), span)
             else:
                 shared = range(min(choice.scores.array.size, index.scores.array.size))
                 formula = Or(tuple(And((self._wins(choice, k, span), self._wins(index, k, span))) for k in shared))
             return formula if operator == "==" else Not(formula, span)
         raise PropcError(f"`{operator}` cannot compare {kind_of(left)} with {kind_of(right)}", span)
+
+    def _check_label(self, choice: Choice, index: Quantity, span: Span) -> None:
+        """In `argmax(y[1:]) == left`, the label counts from `y[0]` and the `argmax` from `y[1]`."""
+        size = choice.scores.array.size
+        if self.labels.get(index, size) > size and not choice.is_prefix:
+            raise two_readings(
+                f"this label is an index among {self.labels[index]} scores, but the choice is among {size}",
+                span,
+                "for the labelled score, compare it with the others, as in `y[label] >= y[1:]`",
+                "for a place among these scores, write its number, counting from 0",
+            )
 
     def _wins(self, choice: Choice, winner: int, span: Span) -> Formula:
         self.algebra.charge(choice.scores.array.size, span)
@@ -215,37 +287,6 @@ class Evaluator:
             if rival != winner
         )
         return And(tuple(terms), span)
-
-    def _membership(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
-        left, negated, right = self.value(parts[0], scope), parts[1], parts[2]
-        is_list = right.data == "list"  # Its items stay apart, since the ends of a range may differ in shape.
-        items = self._quantities(right.children, scope) if is_list else list(self.quantity(right, scope).rows(span))
-
-        def listed() -> Formula:
-            return Or(tuple(self._compare(left, "==", item, span) for item in items), span)
-
-        def between() -> Formula:
-            return And((self._compare(left, ">=", items[0], span), self._compare(left, "<=", items[1], span)), span)
-
-        is_range = len(items) == 2 and right.data != "call"
-        if isinstance(left, Quantity) and (left.shape or left.reads_model):
-            if not is_range:
-                raise PropcError("for a real value, `in` takes a range `[low, high]`", self.span(right))
-            formula = between()
-        elif not isinstance(left, Quantity) or left.is_index or not is_range or all(item.is_index for item in items):
-            formula = listed()
-        else:
-            # A parameter or a datum may be an index or a real value.
-            formula = between()
-            is_constant = not any(item.reads_model for item in items)
-            if (
-                is_constant
-                and all(q.is_whole for q in (left, *items))
-                and holds(formula, [], []) != holds(listed(), [], [])
-            ):
-                hint = "write `low <= e <= high` for a range, or `e == a or e == b` for a list"
-                raise PropcError(f"{left.integer(span)} is in this range, but not in this list", span, hint)
-        return Not(formula, span) if negated else formula
 
     def _sum(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
         signed = zip(["+", *parts[1::2]], parts[::2], strict=True)
@@ -269,6 +310,7 @@ class Evaluator:
         subscripts = parts[1:]
         if self.members and operand.holds == "numbers" and subscripts[0].data != "slice":
             index = self.quantity(subscripts[0], scope)
+            self.loops.note_index(index)
             form = None if index.shape else index.flat[0]
             if isinstance(form, Affine) and form.reads_data and not form.split_data()[0].terms:
                 operand = self.members.look_up(operand, form, self.span(subscripts[0]))
@@ -286,11 +328,13 @@ class Evaluator:
                 raise PropcError("the step of a slice cannot be zero", span)
             if any(end is not None and abs(end) > size for end in ends[:2]):
                 raise PropcError(f"this slice runs past an axis of size {size}", span)
+            self.loops.note_terms(span, len(range(size)[slice(*ends)]))
             return slice(*ends)
         if (index := self._plain_index(node, scope)) is not None and -size <= index < size:
             self.algebra.charge(_NODE_COST * len(node.children), span)
             return index
         value = self.quantity(node, scope)
+        self.loops.note_index(value)
         indices = [item.integer(span) for item in (value.rows(span) if value.shape else [value])]
         for index in indices:
             if not -size <= index < size:
@@ -319,6 +363,7 @@ class Evaluator:
         if not isinstance(value, Quantity) or value.holds != "numbers" or value.shape or value.array.dtype.kind != "i":
             return None
         self.used.add(text)
+        self.loops.note_index(value)
         return int(value.array)
 
     def _call(self, parts: list[Any], scope: Scope, span: Span, home: Scope | None = None) -> Value:
@@ -340,4 +385,25 @@ class Evaluator:
             values = [self.value(argument, scope) for argument in arguments]
             bound: dict[str, Value | Unusable] = dict(zip(function.parameters, values, strict=True))
             return self.value(function.body, function.scope.new_child(bound))
-        return builtin(self.algebra, name, self._quantities(arguments, scope), arguments[0].data == "generator", span)
+        return self._builtin(name, arguments, scope, span)
+
+    def _builtin(self, name: str, arguments: list[Node], scope: Scope, span: Span) -> Value:
+        first = arguments[0]
+        is_generator = first.data == "generator"
+        if is_generator and name == "sum":
+            operands = [self._generator(first.children, scope, self.span(first), is_summed=True)]
+        else:
+            operands = self._quantities(arguments, scope)
+        if name == "range":
+            for operand in operands:
+                self.loops.note_index(operand)
+        result = builtin(self.algebra, name, operands, is_generator, span)
+        return replace(result, is_prefix=_is_prefix(first)) if isinstance(result, Choice) else result
+
+
+def _is_prefix(node: Node) -> bool:
+    """Whether it is written `y[:n]` or `y[0:n]`."""
+    if node.data != "index" or node.children[-1].data != "slice":
+        return False
+    start, _, *step = node.children[-1].children
+    return not any(step) and (start is None or start.children == ["0"])

@@ -10,7 +10,7 @@ import numpy as np
 from propc.speclang.errors import PropcError, Span
 from propc.speclang.limits import MAX_TENSOR_SIZE
 from propc.speclang.scopes import Choice, Value
-from propc.speclang.tensors import Quantity, TensorAlgebra
+from propc.speclang.tensors import Notation, Quantity, TensorAlgebra
 
 ARGUMENT_COUNTS = {
     **dict.fromkeys(["abs", "argmax", "argmin", "flatten", "len", "sum", "value"], (1, 1)),
@@ -51,4 +51,5 @@ def _range(algebra: TensorAlgebra, arguments: list[int], span: Span) -> Quantity
     if max(map(abs, arguments)) > MAX_TENSOR_SIZE:
         raise PropcError(f"a range may reach {MAX_TENSOR_SIZE:,} at the most", span)
     algebra.charge(len(numbers) // 64, span)
-    return Quantity(np.arange(numbers.start, numbers.stop, numbers.step), is_index=True, holds="numbers")
+    array = np.arange(numbers.start, numbers.stop, numbers.step)
+    return Quantity(array, is_index=True, holds="numbers", notation=Notation.POINTS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from fractions import Fraction
 from typing import TypeVar
 
@@ -47,7 +48,12 @@ class Members:
 
     def item(self) -> Quantity:
         """The value of the `for`'s name."""
-        return self._blanks(0, self._domain)
+        return replace(self._blanks(0, self._domain), pair_loops=self._domain.pair_loops)
+
+    def is_ever_negative(self, form: Affine) -> bool:
+        """Whether a form that reads only data is surely below zero for some member of the group being read."""
+        values, errors = self.table.estimates([form], self._group)
+        return bool((values < -errors).any())
 
     def look_up(self, data: Quantity, index: Affine, span: Span) -> Quantity:
         """`data[index]`, for an index that differs between members."""

@@ -1,6 +1,7 @@
 """Runs a Lark grammar and turns its failures into diagnostics."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
@@ -61,6 +62,29 @@ def span_of(source: Source, part: Node | Token) -> Span:
     if isinstance(part, Token):
         return Span(source, part.start_pos or 0, part.end_pos or 0)
     return Span(source, *part.extent)
+
+
+def outer_extent(node: Node) -> tuple[int, int]:
+    """Where it lies, with any parentheses around it."""
+    return vars(node)["start_pos"], vars(node)["end_pos"]
+
+
+def is_bare(node: Node, *kinds: str) -> bool:
+    """Whether it is of one of these kinds, with no parentheses around it."""
+    return node.data in kinds and outer_extent(node) == node.extent
+
+
+def text_of(source: Source, node: Node) -> str:
+    return Span(source, *outer_extent(node)).text
+
+
+def subtrees(root: Node) -> Iterator[Node]:
+    """`root` and every node below it, without recursion."""
+    pending: list[Any] = [root]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += [child for child in node.children if isinstance(child, Tree)]
 
 
 def parse(lark: Lark, source: Source, start: str, screen: Screen, split: Split) -> Any:
@@ -136,6 +160,8 @@ def _diagnose(lark: Lark, source: Source, error: UnexpectedToken, end: str = _DE
         hint = f"`{token}` is a reserved word" + (f"; {hint}" if hint else "")
     elif token == "=" and "COMPARISON" in error.expected:
         hint = "equality is written `==`"
+    elif token == "," and re.fullmatch("[0-9],[0-9]", source.text[max(span.start - 1, 0) : span.end + 1]):
+        hint = "a number has no comma: write it like `0.5` or `1_000`"
     return PropcError(f"did not expect {found} here", span, hint)
 
 

@@ -13,12 +13,13 @@ import numpy as np
 
 from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, Affine
 from propc.speclang.formula import And, Atom, Bounds, Formula, Not, Or, children, conjuncts, fold
-from propc.speclang.numbers import format_number
+from propc.speclang.numbers import Rationals, format_number
 from propc.speclang.spec import Signature, Tensor
 
 _LINE_WIDTH = 100
 _MOST_LINES = 64  # A box with more inputs is printed as lists.
 _NUMBER = re.compile(r"[-0-9./eE+]+")
+_PINNED = re.compile(rf"\(?(?P<subject>(?P<name>[\w.]+)(?:\[\d+:\d+\])?) == (?P<number>{_NUMBER.pattern})\)?")
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _NEGATED = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
@@ -84,10 +85,13 @@ class Printer:
         ends = np.concatenate([part.values.text for part in parts])[np.argsort(places)].reshape(2, size)
         lines, start = [], 0
         for tensor in self.signature.inputs:
-            lower, upper = map(_number_list, ends[:, start : (start := start + tensor.size)].tolist())
+            own_ends = ends[:, start : (start := start + tensor.size)].tolist()
+            lower, upper = map(_number_list, own_ends)
             name = self.signature.qualifier(tensor) + tensor.name
             name = name if len(tensor.shape) <= 1 or "[" not in lower + upper else f"flatten({name})"
-            lines.append(f"{name} in [{lower}, {upper}]")
+            # `in` refuses two pairs, which could be a range for each element, and ends in the wrong order.
+            is_plain = tensor.size != 2 and _are_in_order(*own_ends)
+            lines.append(f"{name} in [{lower}, {upper}]" if is_plain else f"{lower} <= {name} <= {upper}")
         return lines, tuple(term for term in terms if not isinstance(term, Bounds))
 
     def text(self, formula: Formula) -> str:
@@ -123,7 +127,16 @@ class Printer:
             else:
                 parts.append(text)
         parts = self._with_choices(_pivots_on_the_left(parts), is_and)
-        return list(self._with_slices(self._with_ranges(parts) if is_and else parts, is_and))
+        printed = list(self._with_slices(self._with_ranges(parts) if is_and else parts, is_and))
+        return printed if is_and else list(map(self._as_box, printed))
+
+    def _as_box(self, option: str) -> str:
+        """Under `or`, `x == 0` for a tensor could be read element by element, so it is printed as a range."""
+        pinned = _PINNED.fullmatch(option)
+        tensors = (self.signature.qualifier(t) + t.name for t in self.signature.inputs if t.size > 1)
+        if pinned and pinned["name"] in tensors:
+            return f"{pinned['subject']} in [{pinned['number']}, {pinned['number']}]"
+        return option
 
     def _number(self, value: Fraction) -> str:
         return self.spellings.get(value) or format_number(value)
@@ -175,6 +188,9 @@ class Printer:
                     partner = unpaired.pop((variable, _MIRRORED[operator]), None)
                     if partner:
                         low, high = (end, partner[1]) if operator == ">=" else (partner[1], end)
+                        if not _are_in_order([low], [high]):
+                            result.append(part)
+                            continue
                         pinned = low == high and variable < FIRST_OUTPUT
                         words = ("==", low) if pinned else ("in", f"[{low}, {high}]")
                         result[partner[0]] = _Comparison(variable, *words)
@@ -220,6 +236,10 @@ class Printer:
             return self._name(side)
         tensor, index = self._locate(side)
         return tensor.name if length == tensor.size else f"{tensor.name}[{index}:{index + length}]"
+
+
+def _are_in_order(lower: list[str], upper: list[str]) -> bool:
+    return bool((Rationals.from_text(lower).nearest <= Rationals.from_text(upper).nearest).all())
 
 
 def _number_list(texts: list[str]) -> str:

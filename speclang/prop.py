@@ -12,19 +12,21 @@ import numpy as np
 from lark import Token
 
 from propc.speclang.affine import FIRST_OUTPUT
-from propc.speclang.datasets import load_data
+from propc.speclang.ambiguity.loops import as_range, count_uses, only_moves_limits, reads_like_a_range
+from propc.speclang.datasets import check_lengths, load_data
 from propc.speclang.declarations import Declaration, read_declaration, unquote
 from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
 from propc.speclang.expressions import Evaluator
 from propc.speclang.family import Family
-from propc.speclang.formula import And, Formula, reads_outputs
+from propc.speclang.formula import And, Formula, conjuncts, reads_outputs
 from propc.speclang.limits import MAX_TENSOR_SIZE
 from propc.speclang.members import Members
+from propc.speclang.numbers import Array
 from propc.speclang.parsing import Node
 from propc.speclang.prop_syntax import parse_tree
 from propc.speclang.scopes import CONSTANTS, AlreadyReported, Function, RunNames, Scope, Unqualified, Unusable, Value
 from propc.speclang.spec import ARITHMETICS, Arithmetic, Property, Run, Signature, Spec, Tensor, Variant
-from propc.speclang.tensors import Quantity, bounds
+from propc.speclang.tensors import Notation, Quantity, bounds
 
 
 def parse_prop(source: Source, defines: Mapping[str, str] | None = None, data: Mapping[str, Any] | None = None) -> Spec:
@@ -53,6 +55,7 @@ class _Reader:
         self.evaluator, self.errors = Evaluator(source), Errors()
         self.span = self.evaluator.span
         self.defines, self.data = defines, data
+        self.arrays: dict[str, Array] = {}  # The data that has been loaded.
         self.scope: Scope = ChainMap({}, CONSTANTS)  # That of a property without `runs`.
         self.models = {"": _Model()}  # The declarations outside any `model` serve every other name.
         self.lets: list[Node] = []
@@ -76,12 +79,18 @@ class _Reader:
         }
         for statement in tree.children:
             self._attempt(partial(readers[statement.data], statement))
+        self._attempt(partial(check_lengths, self.data, self.arrays))
         for keyword, given in (("param", self.defines), ("data", self.data)):
             for name in given.keys() - self.settable[keyword]:
                 hint = did_you_mean(name, self.settable[keyword])
                 self.errors.add(PropcError(f"the spec has no `{keyword} {name}`", hint=hint))
         if not self.properties:
             self.errors.add(PropcError(f"{self.evaluator.source.name} has no `property`"))
+        self.errors.raise_any()
+        # These depend on every use of a loop or a condition, so they wait until all statements are read.
+        variants = [variant for prop in self.properties.values() if prop for variant in prop.variants]
+        for error in (*self.evaluator.loops.errors(), *self.evaluator.conditions.errors(variants)):
+            self.errors.add(error)
         self.errors.raise_any()
         unused = {name: span for name, span in self.defined.items() if name not in self.evaluator.used}
         return Spec(tuple(filter(None, self.properties.values())), self.arithmetic, unused=unused)
@@ -133,6 +142,9 @@ class _Reader:
                 node = parse_tree(evaluator.source, "expression")
             quantity = evaluator.quantity(node, self.scope)
             quantity.numbers(evaluator.span(node))
+            if evaluator is not self.evaluator:
+                for error in evaluator.loops.errors():
+                    raise error
             return quantity
 
         self._define(name, self.scope, value)
@@ -141,7 +153,9 @@ class _Reader:
         def value(name: Token) -> Quantity:
             if name not in self.data:
                 raise PropcError(f"no array is given for `{name}`", self.span(name), f"add `--data {name}=FILE`")
-            return load_data(name, self.data[name])
+            quantity = load_data(name, self.data[name])
+            self.arrays[str(name)] = quantity.array
+            return quantity
 
         for name in statement.children:
             self.settable["data"].append(str(name))
@@ -166,7 +180,7 @@ class _Reader:
                 raise PropcError("this declaration follows a property", self.span(statement), hint)
             declaration = read_declaration(self.evaluator, statement, self.scope, self.labels)
             for index, label in enumerate(declaration.labels):
-                self._define(label, self.scope, partial(Quantity.number, index, True), must_use=False)
+                self._define(label, self.scope, partial(self._label, index, len(declaration.labels)), must_use=False)
             self.labels.add(declaration.tensor.labels)
             siblings = [d.tensor for d in model.declarations if d.is_input == declaration.is_input]
             model.declarations.append(declaration)
@@ -175,6 +189,11 @@ class _Reader:
         keyword, name = statement.children[:2]
         defined = self._define(name, self.scope if scope is None else scope, value, must_use=keyword != "input")
         model.is_broken |= not defined
+
+    def _label(self, index: int, axis_size: int) -> Quantity:
+        label = Quantity.number(index, is_index=True)
+        self.evaluator.labels[label] = axis_size
+        return label
 
     def _model(self, statement: Node) -> None:
         name, *body = statement.children
@@ -295,8 +314,8 @@ class _Reader:
         return And(tuple(terms))
 
     def _family(self, binder: Node, body: list[Node], outer: Scope) -> tuple[tuple[Variant, ...], Family]:
-        name, expression, condition = binder.children
-        domain, span = self.evaluator.domain(expression, outer), self.span(binder)
+        name, _, condition = binder.children
+        domain, span = self.evaluator.domain(binder, outer), self.span(binder)
         members = self.evaluator.members = Members(domain, span)
 
         def scope() -> Scope:
@@ -314,11 +333,25 @@ class _Reader:
             requirements, requirement_of = members.groups(lambda: self._formula("require", body, scope()))
         finally:
             self.evaluator.members = None
+        if reads_like_a_range(domain) and domain.notation is not Notation.DATA:  # A data set may well have two rows.
+            is_one_formula = not condition and len(assumptions) == len(requirements) == 1
+            width = domain.array[:1].size
+            if not (is_one_formula and all(only_moves_limits(f, width) for f in (*assumptions, *requirements))):
+                spelling = self._as_range(binder, body, assumptions[0]) if width == 1 else None
+                self.evaluator.loops.note_pair(binder, spelling)
         pairs, variant_of = np.unique(assumption_of * len(requirements) + requirement_of, return_inverse=True)
         variants = tuple(
             Variant(assumptions[pair // len(requirements)], requirements[pair % len(requirements)]) for pair in pairs
         )
         return variants, Family(members.table, variant_of)
+
+    def _as_range(self, binder: Node, body: list[Node], assumption: Formula) -> str | None:
+        """How to write a family over two numbers as a range, if one `assume` alone reads its name."""
+        lines = [line for line in body if count_uses(binder.children[0], line)]
+        for term in conjuncts(assumption):
+            if len(lines) == 1 and term.span == self.span(lines[0]):
+                return as_range(self.evaluator.source, binder, lines[0].children[0], term)
+        return None
 
 
 def _variables(declaration: Declaration, earlier: list[Tensor], span: Span) -> Quantity:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lark import Lark, Token
 
+from propc.speclang.ambiguity.syntax import ambiguous_syntax
 from propc.speclang.errors import Errors, PropcError, Source
 from propc.speclang.parsing import grammar, parse, span_of
 
@@ -24,19 +25,29 @@ def reserved_words() -> set[str]:
 
 
 def parse_tree(source: Source, start: str = "start") -> Any:
-    return parse(_grammar(), source, start, partial(_screen, source), _statements)
+    tree = parse(_grammar(), source, start, partial(_screen, source), _statements)
+    errors = Errors()
+    for error in ambiguous_syntax(source, tree):
+        errors.add(error)
+    errors.raise_any()
+    return tree
 
 
 def _screen(source: Source, tokens: Iterable[Token], errors: Errors) -> Iterator[Token]:
-    depth, line = 0, None
+    depth = 0
+    previous: Token | None = None
     for token in tokens:
-        depth += (token.type in ("LPAR", "LSQB")) - (token.type in ("RPAR", "RSQB"))
-        if token.type == "ADDITIVE" and depth == 0 and line not in (None, token.line):
+        # A brace after `in` opens a set. Any other opens a block, whose lines are outside brackets.
+        if token.type in ("LPAR", "LSQB") or (token.type == "LBRACE" and previous == "in"):
+            depth += 1
+        elif token.type in ("RPAR", "RSQB") or (token.type == "RBRACE" and depth > 0):
+            depth -= 1
+        elif token.type == "ADDITIVE" and depth == 0 and previous is not None and previous.end_line != token.line:
             hint = f"add the missing `require`, or end the line above with the `{token}`"
             errors.add(
                 PropcError(f"outside brackets, a line cannot start with `{token}`", span_of(source, token), hint)
             )
-        line = token.end_line
+        previous = token
         yield token
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -21,6 +22,16 @@ from propc.speclang.piecewise import Scalar
 _FEW = 8
 
 
+class Notation(Enum):
+    """How a tensor was written, which tells a range from some values."""
+
+    OTHER = auto()
+    BRACKETS = auto()  # `[a, b]`
+    MIRRORED = auto()  # `[-e, e]` or `[c - e, c + e]`
+    POINTS = auto()  # `{a, b}`, `range(...)` or a list of labels
+    DATA = auto()  # An array that `--data` binds
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantity:
     """Large tensors are mostly plain variables or plain numbers, and these stay in compact arrays."""
@@ -29,6 +40,8 @@ class Quantity:
     unit: str | None = None
     is_index: bool = False  # For an index, `in [a, b]` is membership and not a range.
     holds: Literal["scalars", "variables", "numbers"] = "scalars"  # Numbers are ints, floats or decimal texts.
+    notation: Notation = Notation.OTHER
+    pair_loops: frozenset[Span] = frozenset()  # The loops over two numbers whose names it was computed from.
 
     @staticmethod
     def number(value: Fraction | int, is_index: bool = False) -> Quantity:
@@ -59,7 +72,10 @@ class Quantity:
         return self.holds != "numbers" and any(v < FIRST_DATUM for s in self.flat for v in piecewise.variables(s))
 
     def with_array(self, array: Array) -> Quantity:
-        return Quantity(array, self.unit, self.is_index, self.holds)
+        # A row of nested brackets is in brackets too, but a row of a set is no set.
+        keeps_notation = array.ndim == self.array.ndim or self.notation is Notation.BRACKETS
+        notation = self.notation if keeps_notation else Notation.OTHER
+        return Quantity(array, self.unit, self.is_index, self.holds, notation, self.pair_loops)
 
     def length(self, span: Span) -> int:
         if not self.shape:
@@ -103,6 +119,17 @@ def common_unit(operands: Iterable[Quantity], span: Span) -> str | None:
 
 def _gives_index(operands: Sequence[Quantity]) -> bool:
     return any(o.is_index for o in operands) and all(o.is_index or (not o.shape and o.is_whole) for o in operands)
+
+
+def _pair_loops(operands: Sequence[Quantity]) -> frozenset[Span]:
+    return frozenset([loop for operand in operands for loop in operand.pair_loops])
+
+
+def _computed(elements: Array, unit: str | None, is_index: bool, operands: Sequence[Quantity]) -> Quantity:
+    """The result of arithmetic on `operands`. Shifting or scaling a list by single numbers keeps its notation."""
+    notations = [operand.notation for operand in operands if operand.shape]
+    notation = notations[0] if len(set(notations)) == 1 else Notation.OTHER
+    return Quantity(elements, unit, is_index, "scalars", notation, _pair_loops(operands))
 
 
 class TensorAlgebra:
@@ -157,24 +184,24 @@ class TensorAlgebra:
         self.charge(len(items) * items[0].array.size, span)
         alike = len({(item.holds, item.array.dtype) for item in items}) == 1
         array = np.stack([item.array if alike else item.elements for item in items])
-        is_index = _gives_index(items)
-        return Quantity(array, common_unit(items, span), is_index, items[0].holds if alike else "scalars")
+        holds = items[0].holds if alike else "scalars"
+        return Quantity(array, common_unit(items, span), _gives_index(items), holds, pair_loops=_pair_loops(items))
 
     def add(self, terms: Sequence[Quantity], span: Span) -> Quantity:
         elements = self.elementwise(lambda *scalars: piecewise.total(scalars, span), terms, span)
-        return Quantity(elements, common_unit(terms, span), _gives_index(terms))
+        return _computed(elements, common_unit(terms, span), _gives_index(terms), terms)
 
     def negate(self, operand: Quantity, span: Span) -> Quantity:
         elements = self.elementwise(lambda scalar: piecewise.negate(scalar, span), [operand], span)
-        return Quantity(elements, operand.unit, operand.is_index)
+        return _computed(elements, operand.unit, operand.is_index, [operand])
 
     def multiply(self, left: Quantity, right: Quantity, span: Span) -> Quantity:
         elements = self.elementwise(lambda a, b: piecewise.multiply(a, b, span), [left, right], span)
-        return Quantity(elements, left.unit or right.unit, _gives_index([left, right]))
+        return _computed(elements, left.unit or right.unit, _gives_index([left, right]), [left, right])
 
     def divide(self, left: Quantity, right: Quantity, span: Span) -> Quantity:
         inverse = self.elementwise(lambda scalar: piecewise.reciprocal(scalar, span), [right], span)
-        return Quantity(self.multiply(left, Quantity(inverse), span).elements, left.unit)
+        return _computed(self.multiply(left, Quantity(inverse), span).elements, left.unit, False, [left, right])
 
     def matmul(self, left: Quantity, right: Quantity, span: Span) -> Quantity:
         a, b = left.array, right.array
@@ -190,7 +217,7 @@ class TensorAlgebra:
         if not options:
             raise PropcError(f"`{'max' if largest else 'min'}` of nothing has no value", span)
         elements = self.elementwise(lambda *row: piecewise.extremum(largest, row, span), options, span)
-        return Quantity(elements, common_unit(options, span), _gives_index(options))
+        return _computed(elements, common_unit(options, span), _gives_index(options), options)
 
     def compare(self, left: Quantity, operator: str, right: Quantity, span: Span) -> Formula:
         """Holds when every element does; `a != b` is `not (a == b)`."""
