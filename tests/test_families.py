@@ -109,13 +109,13 @@ def test_bad_data_is_named(load, data, message):
         "0.9,0.1,0\n0.2,0.8,0.3\n",
         "0.9;0.1;0\n0.2;0.8;0.3\n",
         "0.9\t0.1\t0\n0.2\t0.8\t0.3\n",
-        "\ufeff0.9, 0.1,\t0\r\n\r\n,,\r\n0.2,0.8,0.3,",
+        "\ufeff0.9, 0.1,\t0\r\n\r\n0.2,0.8,0.3,",
         '"9E-01",+.1,-0.0\n0.20,8e-1,"0.3"',
     ],
 )
 def test_csv_decimals_are_exact_however_they_are_saved(load, tmp_path, text):
     (tmp_path / "points.csv").write_bytes(text.encode())
-    (tmp_path / "labels.csv").write_text("0\n1.0\n")
+    (tmp_path / "labels.csv").write_text("0.0\n1\n")
     spec = load(family(ROBUST), data={name: tmp_path / f"{name}.csv" for name in ARRAYS})
     written = "let points = [[0.9, 0.1, 0], [0.2, 0.8, 0.3]]\nlet labels = [0, 1]"
     assert meaning(spec) == meaning(load(family(ROBUST).replace("data points, labels", written)))
@@ -126,7 +126,7 @@ def test_csv_decimals_are_exact_however_they_are_saved(load, tmp_path, text):
     ("name", "content", "message"),
     [
         ("p.csv", b"a,b,c\n1,2,3", "p.csv:1: column 1 holds 'a'"),
-        ("p.csv", b"0,9;0,1;0", "p.csv:1: column 2 holds '9;0'"),
+        ("p.csv", b"0,9;0.1;0", "p.csv:1: `0,9` has a comma"),
         ("p.csv", b"1,2,3\n1,2", "p.csv:2: this row has 2 numbers"),
         ("p.csv", b"1,,3", "column 2 holds ''"),
         ("p.npy", b"\x93NUMPY", "not a NumPy file"),
