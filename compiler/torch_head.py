@@ -1,5 +1,7 @@
 """The torch back end: margins as a module of minima and maxima, or of ReLUs."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from propc.compiler.gates import Gates
 from propc.compiler.relu_form import Sparse, relu_stages
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Array
+
+_Maximum = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Fixed(nn.Module):
@@ -26,12 +30,16 @@ class _Level(_Fixed):
     max_left: Tensor | None
     max_right: Tensor
 
+    def __init__(self, maximum: _Maximum, **picks: Array | None) -> None:
+        super().__init__(**picks)
+        self._maximum = maximum
+
     def forward(self, values: Tensor) -> Tensor:
         parts = [values]
         if self.min_left is not None:
             parts.append(torch.min(values.index_select(1, self.min_left), values.index_select(1, self.min_right)))
         if self.max_left is not None:
-            parts.append(torch.max(values.index_select(1, self.max_left), values.index_select(1, self.max_right)))
+            parts.append(self._maximum(values.index_select(1, self.max_left), values.index_select(1, self.max_right)))
         return torch.cat(parts, dim=1)
 
 
@@ -69,7 +77,7 @@ def _like(constant: Tensor, values: Tensor) -> Tensor:
     return constant if constant.dtype == values.dtype else constant.to(values.dtype)
 
 
-def min_max_gates(gates: Gates) -> nn.Module:
+def min_max_gates(gates: Gates, maximum: _Maximum = torch.max) -> nn.Module:
     """From batch by leaves to batch by roots. It is monotone, so it also takes lower bounds to lower bounds."""
     levels, roots = gates.schedule
     modules = []
@@ -77,7 +85,7 @@ def min_max_gates(gates: Gates) -> nn.Module:
         kinds = {"min": ~level.is_max, "max": level.is_max}
         sides = {"left": level.left, "right": level.right}
         picks = {f"{k}_{s}": side[own] if own.any() else None for k, own in kinds.items() for s, side in sides.items()}
-        modules.append(_Level(**picks))
+        modules.append(_Level(maximum, **picks))
     is_plain = not levels and np.array_equal(roots, np.arange(gates.leaves))
     return nn.Sequential(*modules, *([] if is_plain else [_Pick(picks=roots)]))
 
