@@ -35,6 +35,12 @@ def method_named(name: str) -> Method:
     raise PropcError(f"there is no bound method `{name}`", hint=f"choose from {', '.join(METHODS)}")
 
 
+def concretise(box: Interval, on_input: Tensor, offsets: Tensor) -> Tensor:
+    """The lowest values [boxes, rows] of linear bounds [boxes, rows, inputs] on their boxes."""
+    boxes = np.arange(offsets.numel()) // offsets.shape[1]
+    return offsets + lowest(on_input.flatten(0, 1), boxes, box).view(offsets.shape)
+
+
 class Walk:
     """The bounds of one net on one batch of boxes.
 
@@ -69,7 +75,17 @@ class Walk:
     def interval_bound(self, rows: Rows) -> Tensor:
         """From the intervals of the last ReLUs. Each row stays one linear function up to there."""
         flat, which, boxes = self._flat(rows)
-        stopped, bound = self.relaxed.through_affine(flat)
+        return self._on_intervals(*self.relaxed.through_affine(flat), which, boxes)
+
+    def interval_lines(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The same as a linear bound: what reaches the input without passing a ReLU stays a function of it."""
+        flat, which, boxes = self._flat(rows)
+        stopped, offsets = self.relaxed.through_affine(flat)
+        inputs = self.box.centre.shape[1]
+        on_input = taken(stopped.pop(0), which) if 0 in stopped else offsets.new_zeros(len(boxes), inputs)
+        return on_input.reshape(self._count, -1, inputs), self._on_intervals(stopped, offsets, which, boxes)
+
+    def _on_intervals(self, stopped: Rows, bound: Tensor, which: Ints | None, boxes: Ints) -> Tensor:
         for place, own in stopped.items():
             interval = self.intervals[place]
             if which is None:
@@ -85,8 +101,7 @@ class Walk:
 
     def concrete(self, on_input: Tensor, offsets: Tensor) -> Tensor:
         """The lowest values of a linear bound."""
-        boxes = np.arange(offsets.numel()) // offsets.shape[1]
-        return offsets + lowest(on_input.flatten(0, 1), boxes, self.box).view(offsets.shape)
+        return concretise(self.box, on_input, offsets)
 
     def optimised_floors(self, rows: Rows, steps: int) -> dict[int, Tensor]:
         """For each box and row, the lower slopes that gave the highest bound in `steps` of Adam."""

@@ -14,10 +14,11 @@ from propc.runtime.training.targets import Target
 from propc.runtime.training.views import Draw
 from propc.speclang.builder import Box
 from propc.speclang.errors import PropcError
-from propc.speclang.numbers import Floats, Ints
+from propc.speclang.numbers import Bools, Floats, Ints
 
 Split = tuple[int, int]  # The number of a cell, and the input along which it is halved.
 _DATASET_PAGE = 4096
+_REGION_PAGE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,10 @@ class Refinement(Options):
 
 
 class Partition:
-    """Cells that tile each original box. A split leaves the lower half in place and appends the upper."""
+    """Cells that tile each original box. A split leaves the lower half in place and appends the upper.
+
+    In a constrained region, it is the box around a cell's part of the region that is halved.
+    """
 
     def __init__(self, targets: Sequence[Target], splits: Sequence[Split] = ()) -> None:
         self.targets, self.splits = targets, list[Split]()
@@ -39,7 +43,11 @@ class Partition:
         self._place_of = np.concatenate([np.arange(count) for count in counts])  # Within its target's draw.
         self._origin_of, self._depth_of = np.arange(sum(counts)), np.zeros(sum(counts), np.int64)
         self._draws = [Draw(target, target.lower, target.upper, target.member_of) for target in targets]
-        self._weights = torch.ones(len(self), dtype=torch.float64)
+        # [cells, parts]: a box's weight goes in equal shares to the region and to each context of its guards.
+        parts = max(target.constraints.parts if target.constraints else 1 for target in targets)
+        meets = np.concatenate([_meets(draw, parts) for draw in self._draws])
+        self._shares = meets / np.maximum(meets.sum(axis=1, keepdims=True), 1)
+        self._weights = self._drawing_weights()
         for run in _independent_runs(splits, len(self)):
             self._split(*np.array(run).T)
 
@@ -47,12 +55,20 @@ class Partition:
         return len(self._depth_of)
 
     def draw(self, count: int) -> list[Draw]:
-        """By weight and with replacement. Each original box has the same weight, shared out by halves."""
+        """By weight and with replacement. Each original box has the same weight, shared out by halves.
+
+        A half with no point of the region leaves its share to the other. Else a region without volume would hardly
+        ever be drawn.
+        """
         cells = _own_share(lambda total: torch.multinomial(self._weights, total, replacement=True), count)
         if len(self._draws) == 1:
             return [self._draws[0].part(cells)]
         groups = ((draw, self._place_of[cells[self._target_of[cells] == k]]) for k, draw in enumerate(self._draws))
         return [draw.part(places) for draw, places in groups if len(places)]
+
+    def _drawing_weights(self) -> torch.Tensor:
+        weights = self._shares.sum(axis=1)
+        return torch.from_numpy(weights if weights.any() else np.ones(len(weights)))
 
     def every(self) -> Iterator[Draw]:
         return iter(self._draws)
@@ -86,13 +102,12 @@ class Partition:
     def _widest(self, cell: int) -> int:
         """Relative to the original box, the first on ties, and -1 if no input can be halved."""
         draw, place = self._draws[self._target_of[cell]], self._place_of[cell]
-        origin, middle = self._place_of[self._origin_of[cell]], draw.lower[place] / 2 + draw.upper[place] / 2
+        (lower,), (upper,) = _clipped(draw, np.array([place]))
+        origin, middle = self._place_of[self._origin_of[cell]], lower / 2 + upper / 2
         # Widths that are rounding alone, as of a pinned decimal, are not worth a split.
         original = draw.target.upper[origin] - draw.target.lower[origin]
-        can_split = (
-            (draw.lower[place] < middle) & (middle < draw.upper[place]) & (original > 1e-12 * np.abs(middle) + 1e-280)
-        )
-        shares = np.divide(draw.upper[place] - draw.lower[place], original, out=np.zeros_like(middle), where=can_split)
+        can_split = (lower < middle) & (middle < upper) & (original > 1e-12 * np.abs(middle) + 1e-280)
+        shares = np.divide(upper - lower, original, out=np.zeros_like(middle), where=can_split)
         return int(np.argmax(shares > shares.max() * (1 - 1e-9))) if can_split.any() else -1
 
     def _split(self, cells: Ints, axes: Ints) -> None:
@@ -102,21 +117,47 @@ class Partition:
         if not (is_known and ((axes >= 0) & (axes < inputs[self._target_of[cells]])).all()):
             raise PropcError("the stored cells do not tile this spec's boxes")
         owners, new_places = self._target_of[cells], np.empty_like(cells)
+        meets = np.zeros((2, *self._shares[cells].shape), np.bool_)  # The lower halves, then the upper.
         for owner in np.unique(owners).tolist():
             own, count = owners == owner, len(self._draws[owner].lower)
             places, along = self._place_of[cells[own]], axes[own]
             new_places[own] = count + np.arange(len(places))
             grown = self._draws[owner].part(np.append(np.arange(count), places))
             draw = self._draws[owner] = replace(grown, part_of=None)
-            middles = draw.lower[places, along] / 2 + draw.upper[places, along] / 2
+            lower, upper = _clipped(draw, places)
+            middles = (lower / 2 + upper / 2)[np.arange(len(places)), along]
             draw.upper[places, along] = draw.lower[new_places[own], along] = middles
+            for half, chosen in enumerate((places, new_places[own])):
+                meets[half, own] = _meets(draw.part(chosen), meets.shape[2])
         self._depth_of[cells] += 1
         self._place_of = np.append(self._place_of, new_places)
         self._target_of, self._origin_of, self._depth_of = (
             np.append(column, column[cells]) for column in (self._target_of, self._origin_of, self._depth_of)
         )
-        self._weights = torch.from_numpy(0.5**self._depth_of)
+        halves = meets * self._shares[cells] / np.maximum(meets.sum(axis=0), 1)
+        self._shares[cells] = halves[0]
+        self._shares = np.vstack([self._shares, halves[1]])
+        self._weights = self._drawing_weights()
         self.splits += zip(cells.tolist(), axes.tolist(), strict=True)
+
+
+def _clipped(draw: Draw, places: Ints) -> tuple[Floats, Floats]:
+    """The boxes around the parts of the region that these cells hold."""
+    cells = draw.part(places)
+    clipped = cells.regions() or cells
+    return clipped.lower, clipped.upper
+
+
+def _meets(draw: Draw, parts: int) -> Bools:
+    """[cells, parts]: whether a cell may hold a point of the region, and of each context of the guards."""
+    meets = np.zeros((len(draw.lower), parts), np.bool_)
+    for start in range(0, len(meets), _REGION_PAGE):
+        page = slice(start, start + _REGION_PAGE)
+        if regions := draw.part(page).regions():
+            meets[page, : regions.constraints.parts] = regions.meets(regions.constraints.parts)
+        else:
+            meets[page, 0] = True
+    return meets
 
 
 def _independent_runs(splits: Sequence[Split], cells: int) -> Iterator[list[Split]]:

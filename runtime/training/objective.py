@@ -20,7 +20,7 @@ class Objective:
         for draw in draws:
             placement = draw.target.placement
             with without_autocast(placement):
-                part = self.strategy.term(View(draw, placement), self._margin)
+                part = self.strategy.term(View(draw, placement, for_loss=True), self._margin)
             parts.append(part if len(draws) == 1 else part * (len(draw.lower) / count))
         return sum(parts[1:], parts[0])
 

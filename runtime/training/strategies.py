@@ -12,6 +12,7 @@ from torch import Tensor
 
 from propc.runtime.bounds.intervals import Interval
 from propc.runtime.bounds.propagation import Method, method_named
+from propc.runtime.training.attack import domain_of
 from propc.runtime.training.options import Options, at_least, flag, non_negative, one_of, positive, whole_numbers
 from propc.runtime.training.views import View
 from propc.speclang.errors import PropcError
@@ -64,18 +65,15 @@ class _Attacking(Strategy):
     def attack(self, view: View) -> tuple[Tensor, Tensor]:
         """For each cell the worst point that PGD meets, a violation before any other, and whether it is one."""
         weights = {name: weight.detach() for name, weight in view.weights.items()}
-        middle, reach = view.box.centre, view.box.radius * self.pgd_region_factor
-        lower, upper = (
-            (view.box.lower, view.box.upper) if self.pgd_region_factor == 1 else (middle - reach, middle + reach)
-        )
+        domain = domain_of(view, self.pgd_region_factor)
 
         def badness(points: Tensor) -> tuple[Tensor, Tensor]:
             margins, fails = view.at(points, weights)
             return -margins.amin(1) if self.loss == "hinge" else _cross_entropy(margins), fails
 
-        best, (best_badness, best_fails) = middle, badness(middle)
+        best, (best_badness, best_fails) = domain.middle, badness(domain.middle)
         for _ in range(self.pgd_restarts):
-            points = torch.lerp(lower, upper, torch.rand_like(lower))
+            points = domain.random()
             for step in range(self.pgd_steps + 1):
                 with torch.enable_grad():
                     scores, fails = badness(points.requires_grad_())
@@ -84,15 +82,15 @@ class _Attacking(Strategy):
                 if self.pgd_early_stopping:
                     is_better &= ~best_fails
                 best, best_badness = (
-                    torch.where(is_better[:, None], points, best),
+                    torch.where(is_better[:, None].to(points.device), points, best),
                     torch.where(is_better, scores, best_badness),
                 )
                 best_fails = best_fails | fails
                 if step == self.pgd_steps or not total.requires_grad or (self.pgd_early_stopping and best_fails.all()):
                     break
                 decay = self.pgd_decay_factor ** sum(checkpoint <= step for checkpoint in self.pgd_decay_checkpoints)
-                direction = torch.autograd.grad(total, points)[0].sign()
-                points = torch.clamp(points.addcmul(reach, direction, value=self.pgd_step_size * decay), lower, upper)
+                (gradient,) = torch.autograd.grad(total, points)
+                points = domain.ascend(points, gradient, self.pgd_step_size * decay, is_last=step + 1 == self.pgd_steps)
         return best, best_fails
 
     def attacked(self, view: View) -> Tensor:
@@ -162,9 +160,10 @@ class Sabr(_Attacking, _Retaining):
     subselection_ratio: float = non_negative(0.1, most=1)
 
     def term(self, view: View, target: float) -> Tensor:
-        reach = view.box.radius * self.subselection_ratio
-        centre = torch.clamp(self.attack(view)[0], view.box.lower + reach, view.box.upper - reach)
-        box = Interval(torch.maximum(centre - reach, view.box.lower), torch.minimum(centre + reach, view.box.upper))
+        cells, point = view.cells, view.into_region(self.attack(view)[0])
+        reach = cells.radius * self.subselection_ratio
+        centre = torch.clamp(point, cells.lower + reach, cells.upper - reach)
+        box = Interval(torch.maximum(centre - reach, cells.lower), torch.minimum(centre + reach, cells.upper))
         return self.penalty(self.intervals(view, box), target)
 
 

@@ -14,23 +14,22 @@ import torch
 from torch import Tensor
 
 from propc.compiler import net
-from propc.compiler.circuit import Circuit
 from propc.compiler.clauses import to_clauses
 from propc.compiler.compiled import Case, CompiledProperty, CompiledSpec
 from propc.compiler.differences import Differences
-from propc.compiler.gates import Gates
 from propc.compiler.lint import emptiness, unboundedness
 from propc.compiler.matrices import region_arrays
 from propc.compiler.system import Models, System
 from propc.compiler.torch_head import min_max_gates
 from propc.compiler.torch_model import TorchModel
 from propc.runtime.bounds.backward import Graph
+from propc.runtime.bounds.constraints import Circuits, Constraints, member_offsets
 from propc.runtime.bounds.linear import Weights, evaluate
 from propc.runtime.bounds.lirpa import LirpaEngine
 from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT
 from propc.speclang.errors import PropcError
 from propc.speclang.family import Family, Table
-from propc.speclang.formula import TRUE, Atom, Bounds, Formula, map_leaves
+from propc.speclang.formula import Atom, Bounds, Formula, map_leaves
 from propc.speclang.numbers import Array, Floats, Ints
 
 Placement = tuple[torch.dtype, torch.device]
@@ -64,11 +63,15 @@ class Matrices(NamedTuple):
 
 
 class Target:
-    """`lower` and `upper` are its original boxes, and `member_of` gives each one's place in `members`."""
+    """`lower` and `upper` are its original boxes, and `member_of` gives each one's place in `members`.
 
-    def __init__(self, prop: CompiledProperty, cases: Mapping[int, Circuit], system: System, engine: Engine) -> None:
+    Its goals are the requirements alone. What the boxes cannot say of the inputs is in `constraints`.
+    """
+
+    def __init__(self, prop: CompiledProperty, cases: Mapping[int, Circuits], system: System, engine: Engine) -> None:
         self.property, self.system, self.engine = prop, system, engine
-        self.graph, self._circuits = Graph(system.nodes), list(cases.values())
+        self.graph, self._circuits = Graph(system.nodes), [case.goals for case in cases.values()]
+        self.constraints = Constraints(list(cases.values())) if next(iter(cases.values())).region else None
         self.clauses = to_clauses(self._circuits[0].gates)
         by_case = [_members(prop, case) for case in cases]
         self.members = np.concatenate(by_case)
@@ -116,22 +119,22 @@ class Target:
         def stacked(arrays: list[Array]) -> Tensor:
             return torch.tensor(np.stack(arrays), dtype=dtype, device=device)
 
-        pairs, offsets = [circuit.matrices() for circuit in self._circuits], []
-        for circuit in self._circuits:
-            own = np.tile(circuit.offsets.nearest, (len(circuit.members.roots) if circuit.members else 1, 1))
-            if circuit.members:
-                own[:, circuit.members.rows] += circuit.members.offsets()
-            offsets += list(own)
-        blank = np.zeros((len(offsets[0]), self.system.signature.input_size))
+        pairs, offsets = [circuit.matrices() for circuit in self._circuits], member_offsets(self._circuits)
+        blank = np.zeros((offsets.shape[1], self.system.signature.input_size))
         reads_inputs = any(on_inputs is not None for on_inputs, _ in pairs)
         return Matrices(
             on_outputs=stacked([on_outputs for _, on_outputs in pairs]),
             on_inputs=stacked([blank if own is None else own for own, _ in pairs]) if reads_inputs else None,
             strict=stacked([circuit.strict for circuit in self._circuits]).bool(),
-            offsets=stacked(offsets),
-            goals=min_max_gates(self._circuits[0].gates).to(device),
-            goals_by_clause=min_max_gates(self.clauses.gates).to(device),
+            offsets=torch.tensor(offsets, dtype=dtype, device=device),
+            goals=min_max_gates(self._circuits[0].gates, _either_maximum).to(device),
+            goals_by_clause=min_max_gates(self.clauses.gates, _either_maximum).to(device),
         )
+
+
+def _either_maximum(left: Tensor, right: Tensor) -> Tensor:
+    """On a tie `torch.max` gives each side half of the gradient, and those of `y > 1 or y < -1` cancel at zero."""
+    return torch.stack([left, right]).max(0).values
 
 
 def targets_of(spec: CompiledSpec, models: Models, engine: Engine, *, in_model_units: bool) -> Iterator[Target]:
@@ -140,10 +143,10 @@ def targets_of(spec: CompiledSpec, models: Models, engine: Engine, *, in_model_u
         prop = _in_model_units(prop) if in_model_units else prop
         regions = region_arrays(CompiledSpec((prop,), None, ()))
         _check_regions(prop, regions)
-        groups: dict[tuple[Gates, System], dict[int, Circuit]] = defaultdict(dict)
+        groups: dict[tuple[object, System], dict[int, Circuits]] = defaultdict(dict)
         for number, case in enumerate(prop.cases):
-            circuit = Circuit.of(CompiledSpec((_only_case(prop, number),), None, ()))
-            groups[circuit.gates, models.system(prop.signature, case.region.shared)][number] = circuit
+            circuits = Circuits.of(_only_case(prop, number))
+            groups[circuits.shape, models.system(prop.signature, case.region.shared)][number] = circuits
         for (_, system), cases in groups.items():
             target = Target(prop, cases, system, engine)
             own = np.isin(regions["box_member"], target.members)
@@ -187,10 +190,9 @@ def _in_model_units(prop: CompiledProperty) -> CompiledProperty:
         return replace(leaf, margin=leaf.margin.scaled(Fraction(1) / max(signature.scaling(v)[1] for v in read)))
 
     def converted(case: Case) -> Case:
-        condition, *formulas = map_leaves([case.region.condition, *(r.formula for r in case.requirements)], scaled)
+        formulas = map_leaves([r.formula for r in case.requirements], scaled)
         requirements = (replace(r, formula=formula) for r, formula in zip(case.requirements, formulas, strict=True))
-        region = case.region if case.region.condition is TRUE else replace(case.region, condition=condition)
-        return Case(region, tuple(requirements))
+        return Case(case.region, tuple(requirements))
 
     return replace(prop, cases=tuple(map(converted, prop.cases)))
 

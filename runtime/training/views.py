@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +15,11 @@ from propc.runtime.bounds.backward import Rows
 from propc.runtime.bounds.intervals import Interval
 from propc.runtime.bounds.linear import Weights, evaluate
 from propc.runtime.bounds.mixing import mixed_bounds
-from propc.runtime.bounds.propagation import Method, Walk
+from propc.runtime.bounds.propagation import Method, Walk, concretise
+from propc.runtime.bounds.regions import CellRegions
 from propc.runtime.bounds.relaxations import taken
 from propc.runtime.bounds.slopes import gradient_interval
+from propc.runtime.training.region_bounds import VACUOUS, RegionBounds
 from propc.runtime.training.targets import Matrices, Placement, Target
 from propc.speclang.numbers import Array, Floats, Ints, outward
 
@@ -42,14 +45,28 @@ class Draw:
         (lower, upper), chosen = self.part_of[0].in_float32, self.part_of[1]
         return lower[chosen], upper[chosen]
 
+    def regions(self) -> CellRegions | None:
+        """The cells' parts of the region, or None if the target is about whole boxes."""
+        if not (constraints := self.target.constraints):
+            return None
+        return CellRegions(constraints, self.target.case_of[self.members], self.members, self.lower, self.upper)
+
 
 class View:
-    def __init__(self, draw: Draw, placement: Placement | None = None) -> None:
-        self.draw, self.target = draw, draw.target
+    """`box` is around each cell's part of the region. So is `cells`, in the type and on the device of PGD's points.
+
+    Margins `for_loss` take a guard as plainly true or false, so they may exceed those that the language defines.
+    """
+
+    def __init__(self, draw: Draw, placement: Placement | None = None, *, for_loss: bool = False) -> None:
+        self.target, self.regions, self._for_loss = draw.target, draw.regions(), for_loss
         self._placement = placement or self.target.placement
         self._run_weights = self.target.run_weights(self._placement)
         self.weights: Weights = net.product_weights(self._run_weights)
-        self.box = self._interval(draw)
+        self.draw = Draw(self.target, self.regions.lower, self.regions.upper, draw.members) if self.regions else draw
+        self.box = self.cells = self._interval(self.draw)
+        if self.regions:
+            self.cells = Interval(torch.from_numpy(self.regions.lower), torch.from_numpy(self.regions.upper))
 
     def _interval(self, draw: Draw) -> Interval:
         dtype, device = self._placement
@@ -77,29 +94,47 @@ class View:
         return rows
 
     def lower_margins(self, method: Method, retention: float = 1, box: Interval | None = None) -> Tensor:
-        """Cells by goals, over each whole cell or over `box`. They are sound if `retention` is 1."""
-        target, matrices = self.target, self._matrices
+        """Cells by goals, over each cell's part of the region, or that in `box`. They are sound if `retention` is 1."""
+        target, matrices, regions, is_whole = self.target, self._matrices, self.regions, box is None
+        if regions and box:
+            regions = regions.within(box.lower.numpy(), box.upper.numpy())
+            box = self._interval(Draw(target, regions.lower, regions.upper, self.draw.members))
+        box = box or self.box
         if target.lirpa and retention == 1:
-            rows = target.lirpa.row_bounds(box or self.box, matrices.on_outputs, method)
+            rows = target.lirpa.row_bounds(box, matrices.on_outputs, method)
+            if regions:
+                return self._from_lines(regions, box, rows.new_zeros(*rows.shape, box.lower.shape[1]), rows)
             return matrices.goals(rows + matrices.offsets)  # type: ignore[no-any-return]
-        walk = Walk(target.graph, self.weights, box or self.box, method, retention)
-        if method == "IBP":
-            margins: Tensor = matrices.goals(walk.interval_bound(self._rows()) + matrices.offsets)
+        walk = Walk(target.graph, self.weights, box, method, retention)
+        if method != "IBP":
+            margins = self._from_lines(regions, box, *walk.linear_bound(self._rows()))
+        elif regions:
+            margins = self._from_lines(regions, box, *walk.interval_lines(self._rows()))
         else:
-            margins = self._from_lines(walk, None)
+            margins = matrices.goals(walk.interval_bound(self._rows()) + matrices.offsets)
         if method == "ALPHA-CROWN":
             with torch.no_grad():
                 floors = walk.optimised_floors(self._rows(), target.engine.slope_steps)
-            margins = torch.maximum(margins, self._from_lines(walk, floors))
-        return self._with_slopes(margins, method) if target.differences and box is None else margins
+            margins = torch.maximum(margins, self._from_lines(regions, box, *walk.linear_bound(self._rows(), floors)))
+        return self._with_slopes(margins, method) if target.differences and is_whole else margins
 
-    def _from_lines(self, walk: Walk, floors: dict[int, Tensor] | None) -> Tensor:
+    def _from_lines(self, regions: CellRegions | None, box: Interval, on_input: Tensor, offsets: Tensor) -> Tensor:
+        """From linear bounds on what the rows read, without the spec's own offsets."""
+        offsets = offsets + self._matrices.offsets
+        if not regions:
+            return self._on_box(box, on_input, offsets)
+        bounds = RegionBounds(regions, box, on_input, offsets, self._on_box)
+        margins = bounds.of_outputs(self._matrices.on_outputs)
+        if self._for_loss or not regions.constraints.is_guard.any():
+            return margins
+        return torch.minimum(margins, bounds.of_margins())
+
+    def _on_box(self, box: Interval, on_input: Tensor, offsets: Tensor) -> Tensor:
         matrices, clauses = self._matrices, self.target.clauses.rows
-        on_input, offsets = walk.linear_bound(self._rows(), floors)
-        offsets = offsets + matrices.offsets
         if max(map(len, clauses)) == 1:
-            return matrices.goals(walk.concrete(on_input, offsets))  # type: ignore[no-any-return]
-        return matrices.goals_by_clause(mixed_bounds(walk, on_input, offsets, clauses))  # type: ignore[no-any-return]
+            return matrices.goals(concretise(box, on_input, offsets))  # type: ignore[no-any-return]
+        mixed = mixed_bounds(box, on_input, offsets, clauses, matrices.on_outputs)
+        return matrices.goals_by_clause(mixed)  # type: ignore[no-any-return]
 
     def _with_slopes(self, margins: Tensor, method: Method) -> Tensor:
         """Where two runs may be close, the model's slope bounds their difference far better."""
@@ -122,17 +157,40 @@ class View:
         """By cell: the area between each ReLU and its chord, summed, from interval bounds."""
         walk = Walk(self.target.graph, self.weights, self.box, "IBP", retention)
         inputs = [walk.intervals[node.source] for node in self.target.graph.nodes if isinstance(node, net.Relu)]
-        return sum(
+        areas = sum(
             (((-i.lower).relu() * i.upper.relu()).sum(1) / 2 for i in inputs),
             self.box.lower.new_zeros(len(self.box.lower)),
         )
+        return areas.masked_fill(self._tensor(self.regions.is_empty), 0) if self.regions else areas
+
+    def into_region(self, points: Tensor) -> Tensor:
+        """Near points of each cell's part of a constrained region. Points of a plain box stay as they are."""
+        if not self.regions:
+            return points
+        whole = np.zeros(len(points), np.int64)
+        return torch.from_numpy(self.regions.sample(points.numpy(), np.ones(points.shape), whole)[0])
 
     def at(self, points: Tensor, weights: Weights | None = None) -> tuple[Tensor, Tensor]:
-        """The goals' margins at one point for each cell, and whether any goal fails there."""
-        matrices = self._matrices
-        rows = _rows_at(matrices, points, evaluate(self.target.graph.nodes, weights or self.weights, points))
-        holds = torch.where(matrices.strict, rows > 0, rows >= 0)
-        return matrices.goals(rows), ~matrices.goals(holds).all(1)
+        """The goals' margins at one point of the region for each cell, and whether any goal fails there."""
+        matrices, regions = self._matrices, self.regions
+        fed = points.to(self.box.lower) if regions else points
+        rows = _rows_at(matrices, fed, evaluate(self.target.graph.nodes, weights or self.weights, fed))
+        margins = matrices.goals(rows)
+        if regions and regions.constraints.is_guard.any():
+            guards = np.where(regions.truths(points.detach().numpy())[1], VACUOUS, -VACUOUS)
+            places = self._tensor(np.flatnonzero(regions.constraints.is_guard))
+            rows = rows.index_copy(1, places, rows.new_tensor(guards))
+            guarded = matrices.goals(rows)
+            # A goal that the inputs alone break keeps its own margin.
+            margins = torch.where(guarded == -VACUOUS, margins, guarded)
+        fails = ~matrices.goals(torch.where(matrices.strict, rows > 0, rows >= 0)).all(1)
+        if not regions:
+            return margins, fails
+        is_empty = self._tensor(regions.is_empty)
+        return margins.masked_fill(is_empty[:, None], VACUOUS), fails & ~is_empty
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._placement[1])
 
     def magnitudes(self) -> Tensor:
         """By cell: how large the terms of its bounds can be, which is what their rounding scales with."""
