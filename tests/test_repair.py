@@ -11,6 +11,7 @@ from propc.compiler.evaluation import Evaluator
 from propc.compiler.model import Model
 from propc.compiler.system import Models
 from propc.runtime.repair.behaviour import Behaviour
+from propc.runtime.repair.pressure import Pressure
 from propc.runtime.repair.tying import ties_for
 from propc.runtime.repair.weights import trainable, with_weights
 from propc.runtime.search.problem import Problem
@@ -127,6 +128,31 @@ def test_a_condition_and_two_runs_are_trained_on(load, tmp_path):
     model = mlp([([[1, 0], [1, 0], [0, 1]], [0, -0.6, 0]), ([[1, -1.5, 1]], [0])])
     assert not propc.certify(spec, model) and propc.repair(spec, model, tmp_path / "f.onnx", timeout=120)
     assert propc.certify(spec, tmp_path / "f.onnx", attack=False)
+
+
+@pytest.mark.parametrize(
+    ("body", "lowest"),
+    [
+        ("assume sum(x) == 1 require y <= 0.5", -0.5),
+        ("assume x[0] + x[1] == 0.1 + x[2] require y <= 0.5", -0.77),
+        ("require sum(x) == 1 implies y <= 0.5", -0.5),
+        ("require (sum(x) <= 1 and y <= 0.5) or (sum(x) >= 1 and y <= 9)", -0.5),
+    ],
+)
+def test_the_worst_points_are_sought_inside_the_region(load, body, lowest):
+    spec = load(f"input x[3] in [0, 1]\noutput y\nproperty p {{ {body} }}").compiled
+    model = mlp([([[1, 0.7, 0.2]], [0])])
+    evaluator, random = Evaluator(Model(model, "m").net, np.float32), np.random.default_rng(0)
+    pressure = Pressure(spec, spec.properties[0], Models(spec, model), evaluator, 32, random)
+    assert min(pressure.refresh().item() for _ in range(5)) == pytest.approx(lowest, abs=0.05)
+
+
+def test_a_region_without_volume_is_repaired(load, tmp_path):
+    spec = load(
+        "input x[3] in [0, 1]\noutput y\nproperty p { assume x[0] + 3 * x[1] == 0.1 + x[2] require y <= -0.55 }"
+    )
+    result = propc.repair(spec, mlp(random_layers(1, [3, 12, 1], 2)), tmp_path / "f.onnx", timeout=120)
+    assert result and result.rounds > 0
 
 
 def test_an_output_that_is_never_chosen_is_tied_to_a_rival(load):

@@ -14,7 +14,6 @@ from propc.runtime.repair.metric import Metric, Weights
 from propc.runtime.repair.pressure import Pressure
 from propc.runtime.repair.tying import Tie, ties_for
 from propc.runtime.search.outcomes import Progress
-from propc.runtime.search.problem import Problem
 
 _REFRESH_STEPS, _FEWEST_REFRESHES, _MOST_REFRESHES, _CALM_REFRESHES = 8, 30, 120, 3
 _FIRST_SHARE, _HALVING_REFRESHES = 0.3, 6
@@ -53,8 +52,8 @@ class Trainer:
             if entry.is_empty or not (is_open.any() or (is_small and key not in self._pressures)):
                 continue
             if is_new := key not in self._pressures:
-                problem = Problem(spec, entry.property.member(entry.member), models)
-                self._pressures[key] = Pressure(problem, self._evaluator, max(4, self._count // 8), self._random)
+                member, count = entry.property.member(entry.member), max(4, self._count // 8)
+                self._pressures[key] = Pressure(spec, member, models, self._evaluator, count, self._random)
                 self._pressures[key].weight = _LEAST_WEIGHT
             pressure, unit = self._pressures[key], self._behaviour.unit
             if not is_new and any(verdict.outcome == "timeout" for verdict in entry.verdicts) and self._tie(pressure):
