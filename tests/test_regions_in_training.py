@@ -158,11 +158,15 @@ def test_cells_of_a_data_set_count_where_they_meet_the_polytope(load, method):
 def test_auto_lirpa_as_the_engine(load, method):
     import_module("auto_lirpa_shim")
     model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), constant(5, 4))
-    penalty = load(f"{HEADER}property p {COUPLED['one-hot']}").loss(model, method, engine="auto_lirpa")
+    spec = load(f"{HEADER}property p {COUPLED['one-hot']}")
+    penalty = spec.loss(model, method, engine="auto_lirpa")
     for _ in range(3):
         penalty.refine()
     loss = penalty()
     assert loss.item() == pytest.approx(5.001) and torch.autograd.grad(loss, model[2].bias)[0] == pytest.approx(1)
+    wrapper, loader = wrapped(model, spec, training_method=method, engine="auto_lirpa")
+    wrapper.train_model(loader)
+    assert wrapper.history[0]["property_loss"] == pytest.approx(5.001) and model[2].bias < 5
 
 
 @pytest.mark.parametrize(
@@ -329,32 +333,28 @@ def test_pgd_stays_in_the_region(load, assumption, seed, factor):
         assert strategies.margin(assumption, point[draw.target.system.shared]) >= -1e-9
 
 
-DIFFERENCE = (lambda x: x[:, 0] - x[:, 1], "assume x[0] <= x[1] require y <= 0.1", [1.0, 0, 0])
+# Each is a task, a spec that it meets, and a point of the box at which the model must stay large.
 TRAINED = {
-    # The task, a spec that it meets only on the region, and a point of the box where it must go on breaking it.
-    "half-space": DIFFERENCE,
-    "implies": (DIFFERENCE[0], "require x[0] <= x[1] implies y <= 0.1", [1.0, 0, 0]),
-    "simplex": (lambda x: (x.sum(1) - 1) / 2, "assume sum(x) == 1 require abs(y) <= 0.1", [1.0, 1, 1]),
-    "one-hot": (
-        lambda x: (x.sum(1) - 1) / 2,
-        f"assume {ONE_HOT.replace('(h)', '(x)').replace('h[', 'x[')} require y <= 0.1",
-        [1.0, 1, 1],
-    ),
-    "two runs": (lambda x: x.mean(1), "runs a, b assume a.x <= b.x require a.y <= b.y + 0.05", [1.0, 1, 1]),
+    "half-space": (lambda h: h[:, 0] - h[:, 1], "assume h[0] <= h[1] require y <= 0.1", [1.0, 0, 0]),
+    "implies": (lambda h: h[:, 0] - h[:, 1], "require h[0] <= h[1] implies y <= 0.1", [1.0, 0, 0]),
+    "simplex": (lambda h: (h.sum(1) - 1) / 2, "assume sum(h) == 1 require abs(y) <= 0.1", [1.0, 1, 1]),
+    "one-hot": (lambda h: (h.sum(1) - 1) / 2, f"assume {ONE_HOT} require y <= 0.1", [1.0, 1, 1]),
+    "two runs": (lambda h: h.mean(1), "runs a, b assume a.h <= b.h require a.y <= b.y + 0.05", [1.0, 1, 1]),
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "method"), [*((name, "CROWN-IBP") for name in TRAINED), ("simplex", "CROWN"), ("simplex", "PGD")]
+    ("name", "method"),
+    [*((name, "CROWN-IBP") for name in TRAINED), ("simplex", "CROWN"), ("simplex", "PGD"), ("half-space", "SABR")],
 )
 def test_training_succeeds_where_the_requirement_fails_on_the_rest_of_the_box(load, name, method):
     torch.manual_seed(0)
     task, body, outside = TRAINED[name]
-    spec = load(f"input x[3] in [0, 1]\noutput y\nproperty p {{ {body} }}")
+    spec = load(f"{HEADER}property p {{ {body} }}")
     model, x = dense(3, 8, 1), torch.rand(256, 3)
     model[2].weight.data *= 5
     model[2].bias.data += 1
-    assert propc.certify(spec, model, attack=True).outcome != "certified"
+    assert propc.certify(spec, model).outcome == "violated"
     optimizer, penalty = torch.optim.Adam(model.parameters(), 2e-2), spec.loss(model, method, margin=0.02, batch_size=8)
     for _ in range(300):
         optimizer.zero_grad()

@@ -26,26 +26,32 @@ class LirpaEngine:
             raise PropcError(f'engine="auto_lirpa" needs auto_LiRPA, which does not import: {error}') from error
         self._model, self._options = model, dict(options)
         self._bounded: dict[object, Any] = {}
+        # Wrapping writes to the parameters, which would spoil a forward pass that still awaits its backward pass.
+        self._wrapped()
 
-    def row_bounds(self, box: Interval, rows: Tensor, method: Method) -> Tensor:
-        """Boxes by rows."""
+    def _wrapped(self) -> Any:
+        """The `BoundedModule` for the model's present type and device."""
         like, module = self._model.like, self._model.module
-        lower, upper = (end.reshape(-1, *self._model.shapes[0][1:]).to(like) for end in (box.lower, box.upper))
         if (like.device, like.dtype) not in self._bounded:
             with evaluating(module):
                 flat = module if self._model.output_is_flat else nn.Sequential(module, nn.Flatten())
-                bounded = self._library.BoundedModule(flat, lower[:1], bound_opts=self._options, device=like.device)
+                sample = like.new_zeros(1, *self._model.shapes[0][1:])
+                bounded = self._library.BoundedModule(flat, sample, bound_opts=self._options, device=like.device)
                 self._bounded = {(like.device, like.dtype): bounded}
             # Its `eval()` would freeze the user's parameters: their nodes copy their mode to `requires_grad`.
             for node in bounded.modules():
                 node.training = isinstance(getattr(node, "param", None), nn.Parameter) and node.param.requires_grad
+        return self._bounded[like.device, like.dtype]
+
+    def row_bounds(self, box: Interval, rows: Tensor, method: Method) -> Tensor:
+        """Boxes by rows."""
+        like = self._model.like
+        lower, upper = (end.reshape(-1, *self._model.shapes[0][1:]).to(like) for end in (box.lower, box.upper))
         points = self._library.BoundedTensor(
             (lower + upper) / 2, self._library.PerturbationLpNorm(x_L=lower, x_U=upper)
         )
         rows = rows.expand(len(lower), -1, -1).to(like)
         name = {"ALPHA-CROWN": "CROWN-Optimized"}.get(method, method)
-        bounds = self._bounded[like.device, like.dtype].compute_bounds(
-            (points,), C=rows, method=name, bound_upper=False
-        )
+        bounds = self._wrapped().compute_bounds((points,), C=rows, method=name, bound_upper=False)
         result: Tensor = bounds[0].to(box.lower)
         return result
