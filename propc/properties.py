@@ -13,6 +13,7 @@ from propc.speclang import formula as ir
 from propc.speclang.affine import FIRST_OUTPUT
 from propc.speclang.builder import BadValue, Box, Condition, Misuse
 from propc.speclang.errors import PropcError
+from propc.speclang.files import InputFile
 from propc.speclang.numbers import Rationals, exact_texts
 from propc.speclang.spec import Arithmetic, Property, Signature, Spec, Tensor, Variant
 
@@ -26,6 +27,7 @@ class Compilable:
 
     input_shape: tuple[int, ...] | None = None  # Of one sample, where the spec's own tensors do not say.
     arithmetic: Arithmetic | None = None
+    files: frozenset[InputFile] = frozenset()  # Those that it was read from, which no output may replace.
 
     def compiled_for(self, model: ModelSources, input_shape: Sequence[int] | None = None) -> CompiledSpec:
         raise NotImplementedError

@@ -3,7 +3,7 @@
 import gzip
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,19 @@ class CarriedFile:
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    """A file that no output may replace. `find_parts` lists the other files that it consists of, such as weights."""
+
+    path: Path
+    find_parts: Callable[[Path], Iterable[Path]] | None = None
+
+    @staticmethod
+    def at(path: StrPath, find_parts: Callable[[Path], Iterable[Path]] | None = None) -> "InputFile":
+        """The path is made absolute, since a report may be saved after a change of directory."""
+        return InputFile(Path(path).absolute(), find_parts)
 
 
 def format_suffix(path: StrPath) -> str:
