@@ -1,46 +1,69 @@
 """Reading ONNX files and running them in ONNX Runtime, with failures as diagnostics."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
+from onnx.external_data_helper import load_external_data_for_tensor
 
+from propc.compiler.carrying import may_have_weight_files
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, format_suffix, read_bytes
+from propc.speclang.files import StrPath, protect, read_bytes
 from propc.speclang.numbers import Array
 
 
 def read_onnx(path: StrPath) -> onnx.ModelProto:
     """With the weights that it keeps in other files."""
-    model = _parsed(path)
-    try:
-        onnx.load_external_data_for_model(model, str(Path(path).parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise PropcError(f"cannot read the weights that {path} keeps in another file: {error}") from error
-    return model
-
-
-def with_weight_files(paths: Iterable[StrPath]) -> list[StrPath]:
-    """`paths`, and the files in which the ONNX models among them keep weights."""
-    files = list(paths)
-    for path in [path for path in files if format_suffix(path) == ".onnx"]:
-        with suppress(PropcError):
-            entries = (entry for tensor in _parsed(path).graph.initializer for entry in tensor.external_data)
-            files += {Path(path).parent / entry.value for entry in entries if entry.key == "location"}
-    return files
-
-
-def _parsed(path: StrPath) -> onnx.ModelProto:
-    try:
-        model = onnx.load_model_from_string(read_bytes(path))
-    except DecodeError as error:
-        raise PropcError(f"{path} is not an ONNX file") from error
+    content = read_bytes(path)
+    model = parse_onnx(content, path)
     if not model.graph.output:
         raise PropcError(f"{path} is not an ONNX file: it holds no graph")
+    if may_have_weight_files(content):
+        _load_weights(model, path)
     return model
+
+
+def parse_onnx(content: bytes, origin: StrPath) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(content)
+    except DecodeError as error:
+        raise PropcError(f"{origin} is not an ONNX file") from error
+
+
+def weight_files(part: Message, folder: Path) -> list[Path]:
+    """The files in `folder` that hold the external tensors of a model, or of a part of one."""
+    entries = (entry for tensor in _external_tensors(part) for entry in tensor.external_data)
+    # A name that is not UTF-8 comes as bytes.
+    return [folder / os.fsdecode(entry.value) for entry in entries if entry.key == "location"]
+
+
+def _external_tensors(part: Message) -> Iterator[onnx.TensorProto]:
+    """Follows every field, since ONNX's own walk misses sparse tensors and the default attributes of functions."""
+    if isinstance(part, onnx.TensorProto):
+        if part.data_location == onnx.TensorProto.EXTERNAL:
+            yield part
+        return
+    for field, value in part.ListFields():
+        if field.message_type:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from _external_tensors(child)
+
+
+def _load_weights(model: onnx.ModelProto, path: StrPath) -> None:
+    folder = Path(path).parent
+    for tensor in _external_tensors(model):
+        for file in weight_files(tensor, folder):
+            protect(file)
+        try:
+            load_external_data_for_tensor(tensor, str(folder))
+        except (OSError, TypeError, ValueError, onnx.checker.ValidationError) as error:
+            raise PropcError(f"cannot read the weights that {path} keeps in another file: {error}") from error
+        # Older releases of ONNX leave the tensor marked as external.
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        tensor.ClearField("external_data")
 
 
 def opset_of(model: onnx.ModelProto, default: int) -> int:
@@ -53,13 +76,17 @@ class Session:
 
     def __init__(self, model: onnx.ModelProto, origin: str) -> None:
         self.origin = origin
+        content = model.SerializeToString()
+        if may_have_weight_files(content) and weight_files(model, Path()):
+            hint = "give the path of the ONNX file, or load it with its external data"
+            raise PropcError(f"{origin} keeps weights in another file, which has not been read", hint=hint)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
             self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+                content, options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise PropcError(f"ONNX Runtime cannot load {origin}: {error}") from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from propc.compiler.carrying import files_with_weights
 from propc.compiler.circuit import Circuit
 from propc.compiler.compiled import CompiledSpec, compile_spec
 from propc.compiler.equivalence import check_margins
@@ -20,7 +20,15 @@ from propc.properties import Compilable
 from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
 from propc.speclang.collector import collector_paused
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source, write_atomically
+from propc.speclang.files import (
+    InputFile,
+    StrPath,
+    format_suffix,
+    protecting,
+    read_bytes,
+    read_source,
+    write_atomically,
+)
 from propc.speclang.numbers import Array
 from propc.speclang.printer import format_formula
 from propc.speclang.prop import parse_prop
@@ -43,7 +51,6 @@ class Specification(Compilable):
     def __init__(self, compiled: CompiledSpec, path: StrPath, source: Spec | None) -> None:
         self.compiled, self.path, self.source = compiled, path, source
         self.arithmetic = compiled.arithmetic
-        self.files = [path]  # Those that it was read from, which must not be written over.
 
     def __repr__(self) -> str:
         return f"<propc spec {self.path}: {', '.join(self.properties[:5])}{', ...' if self.properties[5:] else ''}>"
@@ -92,16 +99,16 @@ class Specification(Compilable):
     ) -> list[str]:
         """Write `.onnx`, `.npz` or `.vnnlib`, and return the files written. `model` is fused into an `.onnx`."""
         from propc.compiler.artifacts import render
-        from propc.compiler.onnx_io import with_weight_files
 
         if vnnlib_version not in (None, 1, 2):
             raise PropcError(f"the VNN-LIB version must be 1 or 2, not {vnnlib_version!r}")
         if format_suffix(path) == ".vnnlib" and self.source:
             vnnlib_version = vnnlib_version or self.source.vnnlib_version
-        files = render(self.compiled, path, model, vnnlib_version)
-        if check_torch and format_suffix(path) != ".vnnlib":
-            self.head()
-        write_atomically(files, [*self.files, *with_weight_files(_files(model))])
+        with protecting([*self.files, *files_with_weights(model)]):
+            files = render(self.compiled, path, model, vnnlib_version)
+            if check_torch and format_suffix(path) != ".vnnlib":
+                self.head()
+            write_atomically(files)
         return list(map(str, files))
 
     @collector_paused()
@@ -145,22 +152,23 @@ def load(
         raise PropcError(f"{path} is not a VNN-LIB file, so output semantics do not apply")
     if arithmetic not in (None, *ARITHMETICS):
         raise PropcError(f"there is no arithmetic `{arithmetic}`", hint=f"choose from {', '.join(ARITHMETICS)}")
-    if suffix == ".onnx":
-        from propc.compiler.artifacts import load_onnx_spec
+    with protecting() as files:
+        if suffix == ".onnx":
+            from propc.compiler.artifacts import load_onnx_spec
 
-        compiled = load_onnx_spec(path)
-    elif suffix == ".npz":
-        compiled = load_npz(read_bytes(path), str(path))
-    elif suffix in (".prop", ".vnnlib"):
-        texts = {name: str(v.tolist() if isinstance(v, np.ndarray) else v) for name, v in (defines or {}).items()}
-        text = read_source(path)
-        source = parse_prop(text, texts, data) if suffix == ".prop" else parse_vnnlib(text, output_semantics)
-        compiled = compile_spec(source := source.with_arithmetic(arithmetic))
-    else:
-        raise PropcError(f"cannot tell the format of {path}", hint="a spec ends in .prop, .vnnlib, .onnx or .npz")
+            compiled = load_onnx_spec(path)
+        elif suffix == ".npz":
+            compiled = load_npz(read_bytes(path), str(path))
+        elif suffix in (".prop", ".vnnlib"):
+            texts = {name: str(v.tolist() if isinstance(v, np.ndarray) else v) for name, v in (defines or {}).items()}
+            text = read_source(path)
+            source = parse_prop(text, texts, data) if suffix == ".prop" else parse_vnnlib(text, output_semantics)
+            compiled = compile_spec(source := source.with_arithmetic(arithmetic))
+        else:
+            raise PropcError(f"cannot tell the format of {path}", hint="a spec ends in .prop, .vnnlib, .onnx or .npz")
     compiled = replace(compiled, arithmetic=arithmetic or compiled.arithmetic)
     spec = Specification(compiled.select([properties] if isinstance(properties, str) else properties), path, source)
-    spec.files += _files(data)
+    spec.files = frozenset(files)
     return spec
 
 
@@ -183,10 +191,12 @@ def certify(
 
     options = Options(attack, False, str(device), solver, solver_files, jobs, cluster)
     if not isinstance(spec, Compilable):
-        return run_search(partial(load, spec), model, Deadline(timeout), options, progress, input_shape)
+        with protecting(files_with_weights(spec)):
+            return run_search(partial(load, spec), model, Deadline(timeout), options, progress, input_shape)
     deadline, compiled = Deadline(timeout), spec.compiled_for(model, input_shape)
     opened = spec if isinstance(spec, Specification) else Specification(compiled, "", None)
-    return run_search(lambda: opened, model, deadline, options, progress, input_shape or spec.input_shape)
+    with protecting(spec.files):
+        return run_search(lambda: opened, model, deadline, options, progress, input_shape or spec.input_shape)
 
 
 def check(
@@ -226,10 +236,13 @@ def run_search(
         models = Models(opened[0].compiled, model, input_shape)
         decide_and_hand_over(opened[0].compiled, models, entries, deadline, options, pool)
 
-    with _pool(options) as pool, search_bar(entries, show_progress) as tick:
+    with (
+        protecting(_files(model, options)) as inputs,
+        _pool(options) as pool,
+        search_bar(entries, show_progress) as tick,
+    ):
         deadline.run(job, tick)
-    inputs = [*opened[0].files, *_files(model)] if opened else []
-    return Report.of(entries, deadline.elapsed, opened[0].source if opened else None, inputs)
+    return Report.of(entries, deadline.elapsed, opened[0].source if opened else None, frozenset(inputs))
 
 
 def _pool(options: Options) -> AbstractContextManager[Pool | None]:
@@ -240,9 +253,10 @@ def _pool(options: Options) -> AbstractContextManager[Pool | None]:
     return open_pool(options.jobs, options.cluster)
 
 
-def _files(model: ModelSources | None) -> list[StrPath]:
-    return [
-        name
-        for name in (model.values() if isinstance(model, Mapping) else [model])
-        if isinstance(name, str | os.PathLike)
-    ]
+def _files(model: ModelSources, options: Options) -> list[InputFile]:
+    """The models, a cluster's scheduler file, and any script or settings in the solver's command."""
+    from propc.runtime.outside.solvers import parse_solver
+
+    solver_words = () if options.solver is None else parse_solver(options.solver).words
+    others = [InputFile.at(word) for word in (options.cluster, *solver_words) if word]
+    return [*files_with_weights(model), *others]

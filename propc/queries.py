@@ -1,5 +1,6 @@
 """Answers in the words of VNN-LIB solvers."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from propc.report import Report
 from propc.runtime.clock import Deadline
 from propc.runtime.search.options import Options
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, write_atomically
+from propc.speclang.files import StrPath, check_writable, make_folder, protecting, write_atomically
 from propc.speclang.numbers import Floats
 from propc.suites.instances import Instance
 
@@ -62,15 +63,27 @@ def serialise_assignment(report: Report, folder: Path) -> None:
     """After `sat`, a TensorProto for each variable. ONNX has no `real`, so that is written as float64."""
     dtype = np.float32 if report.source and report.source.arithmetic == "float32" else np.float64
     files = {
-        folder / f"{name}.pb": numpy_helper.from_array(values.astype(dtype), name).SerializeToString()
+        _assignment_file(folder, name): numpy_helper.from_array(values.astype(dtype), name).SerializeToString()
         for name, values in _assignment(report)
     }
     if files:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError) as error:
-            raise PropcError(f"cannot make {folder}: {getattr(error, 'strerror', None) or error}") from error
-        write_atomically(files)
+        make_folder(folder)
+        with protecting(report.inputs):
+            write_atomically(files)
+
+
+def check_assignment_folder(spec: Specification, folder: Path) -> None:
+    """Refuse before the search what `serialise_assignment` would after it."""
+    names = ["X", "Y"]
+    if spec.source and spec.source.vnnlib_version == 2:
+        signature = spec.compiled.properties[0].signature
+        names = [tensor.name for tensor in (*signature.inputs, *signature.outputs)]
+    if os.path.isdir(folder):  # noqa: PTH112
+        check_writable(_assignment_file(folder, name) for name in names)
+
+
+def _assignment_file(folder: Path, variable: str) -> Path:
+    return folder / f"{variable}.pb"
 
 
 def decide_query(query: StrPath, networks: Mapping[str, StrPath], deadline: Deadline, attack: bool) -> Report:
@@ -91,13 +104,14 @@ def decide_query(query: StrPath, networks: Mapping[str, StrPath], deadline: Dead
 
 def run_instance(onnx: str, vnnlib: str, result: Path, deadline: Deadline) -> Report:
     """Writes VNN-COMP's result file, which says `error` until there is an answer."""
-    inputs: list[StrPath] = [onnx, vnnlib]
     try:
         instance = Instance.within(Path(), onnx, vnnlib, None)
-        inputs += instance.files
-    finally:
-        write_atomically({result: b"error\n"}, inputs)
-    report = decide_query(instance.query, instance.models, deadline, attack=True)
-    text = solver_output(report) if report.counterexample else ANSWERS[report.outcome]
-    write_atomically({result: f"{text}\n".encode()}, inputs)
+    except PropcError:
+        write_atomically({result: b"error\n"})
+        raise
+    with protecting(instance.files):
+        write_atomically({result: b"error\n"})
+        report = decide_query(instance.query, instance.models, deadline, attack=True)
+        text = solver_output(report) if report.counterexample else ANSWERS[report.outcome]
+        write_atomically({result: f"{text}\n".encode()})
     return report

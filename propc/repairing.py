@@ -12,9 +12,10 @@ import onnx
 from tqdm import tqdm
 
 from propc.api import Specification, load, run_search
+from propc.compiler.carrying import files_with_weights
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.model import Model
-from propc.compiler.onnx_io import read_onnx, with_weight_files
+from propc.compiler.onnx_io import read_onnx
 from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable
@@ -28,7 +29,7 @@ from propc.runtime.repair.weights import trainable, with_weights
 from propc.runtime.search.options import Options
 from propc.speclang.datasets import load_array
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, check_writable, write_atomically
+from propc.speclang.files import InputFile, StrPath, check_writable, protecting, write_atomically
 from propc.speclang.numbers import Array
 
 _FIRST_PROOF_SECONDS, _PROOF_GROWTH = 4.0, 1.7
@@ -59,9 +60,9 @@ def repair(
     opened, ranges = [_opened(spec, original) for spec in listed], None if domain is None else _opened(domain, original)
     _check_specs(opened)
     models = [Models(spec.compiled, original.proto) for spec in opened]
-    inputs = [file for spec in (*opened, *([ranges] if ranges else [])) for file in spec.files]
-    inputs += with_weight_files(name for name in (model, samples) if isinstance(name, str | os.PathLike))
-    check_writable(output, inputs)
+    inputs = frozenset(files_with_weights(model, samples)).union(*(spec.files for spec in (*opened, ranges) if spec))
+    with protecting(inputs):
+        check_writable([output])
     kept, tested, source = _samples(original, [ranges] if ranges else opened, samples)
 
     candidate, trainer, rounds, seconds = original.proto, None, 0, _FIRST_PROOF_SECONDS
@@ -84,10 +85,11 @@ def repair(
 
     changes, compiled = None, [spec.compiled for spec in opened]
     if is_done:
-        write_atomically({output: candidate.SerializeToString()}, inputs)
+        with protecting(inputs):
+            write_atomically({output: candidate.SerializeToString()})
         regions = region_boxes(compiled, len(tested))
         changes = compare(original.net, Model(candidate, str(output)).net, tested, source, decision, regions)
-    joined = Report.joined([reports[place] for place in sorted(reports)], [*inputs, output])
+    joined = Report.joined([reports[place] for place in sorted(reports)], inputs | {InputFile.at(output)})
     signature = compiled[0].properties[0].signature
     return RepairReport(is_done, output, joined, changes, rounds, deadline.elapsed, decision, signature)
 
@@ -100,7 +102,11 @@ def _show(shown: tqdm[Any], stage: str) -> None:
 def _opened(spec: AnySpec, model: Model) -> Specification:
     if isinstance(spec, Specification):
         return spec
-    return Specification(spec.compiled_for(model.proto), "", None) if isinstance(spec, Compilable) else load(spec)
+    if not isinstance(spec, Compilable):
+        return load(spec)
+    opened = Specification(spec.compiled_for(model.proto), "", None)
+    opened.files = spec.files
+    return opened
 
 
 def _check_specs(specs: Sequence[Specification]) -> None:

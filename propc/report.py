@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from propc.checking import coverage
 from propc.compiler.compiled import CompiledProperty
-from propc.compiler.onnx_io import with_weight_files
 from propc.counterexample import Counterexample, plain
 from propc.reports.files import save
 from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, write_atomically
+from propc.speclang.files import InputFile, StrPath, protecting, write_atomically
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Arithmetic, Spec
 
@@ -156,15 +155,15 @@ class Report:
     properties: tuple[PropertyReport, ...]  # Empty if time ran out before the spec and the model were read.
     seconds: float
     source: Spec | None = field(repr=False)
-    inputs: Sequence[StrPath] = field(repr=False)  # Files that must not be written over.
+    inputs: frozenset[InputFile] = field(repr=False)  # Files that must not be written over.
 
     @staticmethod
-    def of(entries: Sequence[Progress], seconds: float, source: Spec | None, inputs: Sequence[StrPath]) -> Report:
+    def of(entries: Sequence[Progress], seconds: float, source: Spec | None, inputs: frozenset[InputFile]) -> Report:
         reports = (PropertyReport(e, tuple(e.verdicts), e.property.member_name(e.member)) for e in entries)
         return Report(tuple(reports), seconds, source, inputs)
 
     @staticmethod
-    def joined(reports: Sequence[Report], inputs: Sequence[StrPath]) -> Report:
+    def joined(reports: Sequence[Report], inputs: frozenset[InputFile]) -> Report:
         """Nothing is decided if one of them has decided nothing."""
         properties = [prop for report in reports for prop in report.properties] * all(r.properties for r in reports)
         return Report(tuple(properties), sum(report.seconds for report in reports), None, inputs)
@@ -199,7 +198,8 @@ class Report:
             raise PropcError(f"there is no certificate, since the outcome is {self.outcome}")
         evidence = dict.fromkeys(part for prop in self.properties for part in prop.entry.evidence)
         content = dump_certificate([part.proof() for part in evidence])
-        write_atomically({Path(path): content}, with_weight_files(self.inputs))
+        with protecting(self.inputs):
+            write_atomically({Path(path): content})
 
     def to_dict(self) -> dict[str, Any]:
         """What the JSON file holds."""

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from time import monotonic
 
 from propc.speclang.errors import PropcError
@@ -45,7 +46,8 @@ class Deadline:
             except BaseException as error:
                 failures.append(error)
 
-        thread = threading.Thread(target=guarded, name=_JOB_THREAD, daemon=True)
+        # In our context, so that the files which the job reads count as our inputs.
+        thread = threading.Thread(target=copy_context().run, args=[guarded], name=_JOB_THREAD, daemon=True)
         thread.start()
         try:
             while thread.is_alive() and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:

@@ -13,6 +13,7 @@ import click
 from propc import __version__
 from propc.cli import leaves, proofs, repairs, solver, specs
 from propc.cli.options import BAD_INPUT, UNDECIDED
+from propc.cli.paths import guard_files
 from propc.speclang.errors import PropcError
 
 _ALL = [*specs.COMMANDS, *proofs.COMMANDS, *repairs.COMMANDS, *solver.COMMANDS, leaves.leaves]
@@ -39,6 +40,9 @@ def commands() -> None:
     \b
     Exit codes: 0 done or certified, 1 violated or rejected, 2 bad input, 3 unknown or out of time.
     """
+
+
+guard_files(commands)
 
 
 def main() -> None:

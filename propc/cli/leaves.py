@@ -11,7 +11,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from propc.cli.options import FILE, UNDECIDED, VIOLATED, Opener, spec_options, takes_spec
+from propc.cli.options import UNDECIDED, VIOLATED, Opener, spec_options, takes_spec
+from propc.cli.paths import INPUT, OUTPUT_IN_ANY_FOLDER
 from propc.runtime.leaves.verdict import (
     ALPHA_BETA_NODE,
     CHECKERS,
@@ -56,14 +57,14 @@ def _refuse_unread_options(kind: str, has_network: bool) -> None:
 
 
 @leaves.command()
-@click.argument("file", type=FILE, required=False)
+@click.argument("file", type=INPUT, required=False)
 @click.option("--kind", type=click.Choice(list(CHECKERS)), default=LEAF, show_default=True, help="The checker.")
 @click.option("--coverage", is_flag=True, help="Also check that the leaves cover the root.")
 @click.option(
     "--effort", type=click.IntRange(0), default=COVERAGE_EFFORT, show_default=True, help="Steps allowed for coverage."
 )
-@click.option("--model", type=FILE, help="The ONNX network, to recompute the bounds.")
-@click.option("--spec", type=FILE, help="What the leaves bound, or a bound certificate's input box.")
+@click.option("--model", type=INPUT, help="The ONNX network, to recompute the bounds.")
+@click.option("--spec", type=INPUT, help="What the leaves bound, or a bound certificate's input box.")
 @spec_options
 @click.option("--node", help="For ibp-output: a node's number or tensor name, if not the model's output.")
 @click.option("--splits", type=click.IntRange(0), default=0, help="For ibp-output: how often to halve the input.")
@@ -119,8 +120,8 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
 
 
 @leaves.command("convert")
-@click.argument("dump", type=FILE)
-@click.option("-o", "--out", type=FILE, help="The artifact to write.  [default: $ABCROWN_ARTIFACT_OUT]")
+@click.argument("dump", type=INPUT)
+@click.option("-o", "--out", type=OUTPUT_IN_ANY_FOLDER, help="The artifact to write.  [default: $ABCROWN_ARTIFACT_OUT]")
 @click.option("--root-lo", callback=_numbers, metavar="A,B,...", help="The root's lower ends, over any in DUMP.")
 @click.option("--root-hi", callback=_numbers, metavar="A,B,...", help="The root's upper ends.")
 @click.option("--check", "then_check", is_flag=True, help="Run the leaf checker on the file written.")
@@ -143,25 +144,26 @@ def convert_dump(
 
 
 @leaves.command()
-@click.argument("certificate", type=FILE)
+@click.argument("certificate", type=INPUT)
 @takes_spec
-@click.option("--model", type=FILE, required=True, help="The ONNX network.")
-@click.option("-o", "--out", type=FILE, required=True, help="The artifact to write.")
+@click.option("--model", type=INPUT, required=True, help="The ONNX network.")
+@click.option("-o", "--out", type=OUTPUT_IN_ANY_FOLDER, required=True, help="The artifact to write.")
 def export(open_spec: Opener, certificate: Path, model: Path, out: Path) -> None:
     """Write the input splits of CERTIFICATE, which proves SPEC, as a leaf artifact."""
     from propc.runtime.checker.certificate import parse_certificate
     from propc.runtime.leaves.export import export_leaves
     from propc.runtime.leaves.recompute import Entries
-    from propc.speclang.files import read_bytes, write_atomically
+    from propc.speclang.files import make_folder, read_bytes, write_atomically
 
     proofs, spec = parse_certificate(read_bytes(certificate), str(certificate)), open_spec()
     artifact = export_leaves(proofs, Entries(spec.compiled, model))
-    write_atomically({out: f"{json.dumps(artifact.document())}\n".encode()}, [certificate, model, *spec.files])
+    make_folder(out.parent)
+    write_atomically({out: f"{json.dumps(artifact.document())}\n".encode()})
     click.echo(f"wrote {out}, with {len(artifact.leaves)} leaves")
 
 
 @leaves.command("list")
-@click.option("--model", type=FILE, help="List this network's nodes instead, as certificates number them.")
+@click.option("--model", type=INPUT, help="List this network's nodes instead, as certificates number them.")
 def list_checkers(model: Path | None) -> None:
     """Name the checkers, and the level that each establishes."""
     if model:

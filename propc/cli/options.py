@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from propc.cli.paths import INPUT, INPUT_TEXT, OUTPUT_FOLDER
 from propc.runtime.clock import Deadline
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ VIOLATED, BAD_INPUT, UNDECIDED = 1, 2, 3
 Opener = Callable[[], "Specification"]
 Command = Callable[..., None]
 
-FILE = click.Path(path_type=Path)
 SEMANTICS = click.option(
     "--output-semantics",
     type=click.Choice(["unsafe", "safe"]),
@@ -34,7 +34,9 @@ ARITHMETIC = click.option(
 )
 ATTACK = click.option("--attack/--no-attack", default=True, help="Without the attack, bounds alone decide.")
 JOBS = click.option("--jobs", type=click.IntRange(1), default=1, help="How many local processes share the work.")
-CLUSTER = click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler whose workers share the work.")
+CLUSTER = click.option(
+    "--cluster", type=INPUT_TEXT, metavar="ADDRESS", help="A Dask scheduler whose workers share the work."
+)
 
 
 def named_values(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -54,7 +56,14 @@ def named_values(ctx: click.Context, option: click.Parameter, values: tuple[str,
 
 def model_option(flag: str, required: bool, purpose: str) -> Callable[[Command], Command]:
     return click.option(
-        flag, "models", multiple=True, required=required, callback=named_values, metavar="[NAME=]FILE", help=purpose
+        flag,
+        "models",
+        type=INPUT_TEXT,
+        multiple=True,
+        required=required,
+        callback=named_values,
+        metavar="[NAME=]FILE",
+        help=purpose,
     )
 
 
@@ -65,6 +74,7 @@ def spec_options(command: Command) -> Command:
         ),
         click.option(
             "--data",
+            type=INPUT_TEXT,
             multiple=True,
             callback=named_values,
             metavar="NAME=FILE",
@@ -82,7 +92,7 @@ def spec_options(command: Command) -> Command:
 def takes_spec(command: Command) -> Command:
     """Adds SPEC and its options, and hands the command a function that loads it."""
 
-    @click.argument("spec", type=FILE)
+    @click.argument("spec", type=INPUT)
     @spec_options
     @wraps(command)
     def with_spec(spec: Path, **options: Any) -> None:
@@ -100,7 +110,7 @@ def takes_search_options(command: Command) -> Command:
     @ATTACK
     @click.option("--device", default="cpu", help="A torch device, such as `cuda`, for branch and bound.")
     @click.option("--solver", metavar="TEXT", help="Hand what stays open to this solver.")
-    @click.option("--solver-files", type=FILE, help="A folder that keeps what the solver read and wrote.")
+    @click.option("--solver-files", type=OUTPUT_FOLDER, help="A folder that keeps what the solver read and wrote.")
     @JOBS
     @CLUSTER
     @wraps(command)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from propc.cli.options import FILE, Command
+from propc.cli.options import Command
+from propc.cli.paths import OUTPUT
 
 if TYPE_CHECKING:
     from propc.repair_report import RepairReport
@@ -25,15 +25,6 @@ class Outputs:
     junit: Path | None
     html: Path | None
     plot: tuple[str, ...]
-
-    def check(self, inputs: Iterable[Path | str]) -> None:
-        """Before the work, so that none is lost to a bad path."""
-        from propc.speclang.files import check_writable
-
-        taken = list(inputs)
-        for path in filter(None, (self.certificate, self.json, self.junit, self.html)):
-            check_writable(path, taken)
-            taken.append(path)
 
     def write(self, report: Report, repair: RepairReport | None = None) -> None:
         if self.certificate and report.certified:
@@ -51,10 +42,10 @@ def _two_inputs(ctx: click.Context, option: click.Parameter, text: str | None) -
 
 
 def takes_outputs(command: Command) -> Command:
-    @click.option("--certificate", type=FILE, help="Write the proof here, if everything is certified.")
-    @click.option("--json", type=FILE, help="Write the report as JSON.")
-    @click.option("--junit", type=FILE, help="Write the report as JUnit XML.")
-    @click.option("--html", type=FILE, help="Write the report as one self-contained page.")
+    @click.option("--certificate", type=OUTPUT, help="Write the proof here, if everything is certified.")
+    @click.option("--json", type=OUTPUT, help="Write the report as JSON.")
+    @click.option("--junit", type=OUTPUT, help="Write the report as JUnit XML.")
+    @click.option("--html", type=OUTPUT, help="Write the report as one self-contained page.")
     @click.option("--plot", callback=_two_inputs, metavar="A,B", help="The two inputs that the page's pictures show.")
     @wraps(command)
     def with_outputs(*arguments: Any, **others: Any) -> None:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import click
 
 from propc.cli.options import (
-    FILE,
     UNDECIDED,
     VIOLATED,
     Opener,
@@ -19,6 +18,7 @@ from propc.cli.options import (
     takes_spec,
 )
 from propc.cli.outputs import Outputs, takes_outputs
+from propc.cli.paths import INPUT
 from propc.runtime.clock import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ def certify(open_spec: Opener, models: dict[str, str], timeout: float, outputs: 
     """Prove that a network meets SPEC, or show a counterexample."""
     from propc.api import run_search
 
-    outputs.check(models.values())
     report = run_search(open_spec, models, deadline(timeout), options, True)
     click.echo(report)
     outputs.write(report)
@@ -43,7 +42,7 @@ def certify(open_spec: Opener, models: dict[str, str], timeout: float, outputs: 
 
 
 @click.command()
-@click.argument("certificate", type=FILE)
+@click.argument("certificate", type=INPUT)
 @takes_spec
 @model_option("--model", True, "The ONNX network. Repeat it, with names, for a spec of several.")
 def check(open_spec: Opener, certificate: Path, models: dict[str, str]) -> None:

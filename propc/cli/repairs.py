@@ -9,20 +9,21 @@ from typing import Any
 
 import click
 
-from propc.cli.options import FILE, UNDECIDED, deadline, spec_options
+from propc.cli.options import UNDECIDED, deadline, spec_options
 from propc.cli.outputs import Outputs, takes_outputs
+from propc.cli.paths import INPUT, OUTPUT
 from propc.runtime.clock import DEFAULT_TIMEOUT
 from propc.speclang.errors import PropcError
 
 
 @click.command()
-@click.argument("specs", type=FILE, nargs=-1, required=True)
+@click.argument("specs", type=INPUT, nargs=-1, required=True)
 @spec_options
-@click.option("--model", type=FILE, required=True, help="The ONNX network. It is never changed.")
-@click.option("-o", "--output", type=FILE, required=True, help="Where the repaired network goes.")
-@click.option("--domain", type=FILE, help="A spec whose input range is where the behaviour should be kept.")
+@click.option("--model", type=INPUT, required=True, help="The ONNX network. It is never changed.")
+@click.option("-o", "--output", type=OUTPUT, required=True, help="Where the repaired network goes.")
+@click.option("--domain", type=INPUT, help="A spec whose input range is where the behaviour should be kept.")
 @click.option(
-    "--samples", type=FILE, help="Keep the behaviour on these inputs: a .npy or .csv file with one in each row."
+    "--samples", type=INPUT, help="Keep the behaviour on these inputs: a .npy or .csv file with one in each row."
 )
 @click.option(
     "--decision",
@@ -60,7 +61,6 @@ def repair(
     for spec in loaded:
         spec.compiled = spec.compiled.select(set(properties) & set(spec.properties))
     chosen = [spec for spec in loaded if not properties or set(properties) & set(spec.properties)]
-    outputs.check([model, output, *specs])
     result = repairing.repair(chosen, model, output, timeout=clock.left, progress=True, **own)
     click.echo(result)
     outputs.write(result.report, result)

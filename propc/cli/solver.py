@@ -14,7 +14,6 @@ import click
 from propc.cli.options import (
     ATTACK,
     CLUSTER,
-    FILE,
     JOBS,
     Opener,
     deadline,
@@ -22,9 +21,11 @@ from propc.cli.options import (
     takes_search_options,
     takes_spec,
 )
+from propc.cli.paths import INPUT, INPUT_TEXT, OUTPUT, OUTPUT_FOLDER
 from propc.speclang.errors import PropcError
 
 if TYPE_CHECKING:
+    from propc.api import Specification
     from propc.runtime.search.options import Options
 
 _LOWEST_OPSET = 7  # ONNX Runtime promises nothing for older ones.
@@ -39,7 +40,7 @@ _NEED_NO_RULE = ("Constant", "ConstantOfShape", "Identity", "Shape", "Size")  # 
     "--serialise-assignments",
     "--assignments",
     "folder",
-    type=click.Path(path_type=Path, file_okay=False),
+    type=OUTPUT_FOLDER,
     help="Write a witness to this folder, as a TensorProto for each variable, and not to stdout.",
 )
 @takes_search_options
@@ -48,9 +49,15 @@ def verify(
 ) -> None:
     """Answer the VNN-LIB query SPEC with sat, unsat, unknown or timed-out."""
     from propc.api import run_search
-    from propc.queries import serialise_assignment, solver_notes, solver_output
+    from propc.queries import check_assignment_folder, serialise_assignment, solver_notes, solver_output
 
-    report = run_search(open_spec, models, deadline(timeout), replace(options, is_query=True), True)
+    def open_and_check() -> Specification:
+        spec = open_spec()
+        if folder:
+            check_assignment_folder(spec, folder)
+        return spec
+
+    report = run_search(open_and_check, models, deadline(timeout), replace(options, is_query=True), True)
     if folder:
         serialise_assignment(report, folder)
     click.echo(solver_output(report, with_witness=not folder))
@@ -59,8 +66,8 @@ def verify(
 
 
 @click.command()
-@click.argument("instances", type=FILE)
-@click.option("-o", "--output", type=FILE, required=True, help="The CSV file of results.")
+@click.argument("instances", type=INPUT)
+@click.option("-o", "--output", type=OUTPUT, required=True, help="The CSV file of results.")
 @click.option("--timeout", type=float, help="Seconds for each instance, in place of the list's own.")
 @ATTACK
 @JOBS
@@ -78,9 +85,9 @@ def suite(instances: Path, output: Path, **settings: Any) -> None:
 
 
 @click.command()
-@click.argument("onnx")
-@click.argument("vnnlib")
-@click.argument("result", type=FILE)
+@click.argument("onnx", type=INPUT_TEXT)
+@click.argument("vnnlib", type=INPUT_TEXT)
+@click.argument("result", type=OUTPUT)
 @click.argument("timeout", type=float)
 def vnncomp(onnx: str, vnnlib: str, result: Path, timeout: float) -> None:
     """Answer one instance in VNN-COMP's result file. ONNX is a file, or a list of names and files."""

@@ -12,17 +12,17 @@ import click
 from propc.cli.options import (
     ARITHMETIC,
     BAD_INPUT,
-    FILE,
     SEMANTICS,
     Opener,
     model_option,
     takes_spec,
 )
+from propc.cli.paths import INPUT, OUTPUT
 
 
 @click.command("compile")
 @takes_spec
-@click.option("-o", "--output", type=FILE, required=True, help="An .onnx, .npz or .vnnlib file.")
+@click.option("-o", "--output", type=OUTPUT, required=True, help="An .onnx, .npz or .vnnlib file.")
 @model_option("--model", False, "Check the spec against this network and, in an .onnx output, put it before the head.")
 @click.option("--vnnlib-version", type=click.Choice(["1", "1.0", "2", "2.0"]), help="By default, the lowest that fits.")
 @click.option("--check-torch", is_flag=True, help="Compare the torch head with the spec as well.")
@@ -40,8 +40,8 @@ def compile_command(
 
 
 @click.command()
-@click.argument("query", type=FILE)
-@click.option("-o", "--output", type=FILE, help="By default, the text goes to stdout.")
+@click.argument("query", type=INPUT)
+@click.option("-o", "--output", type=OUTPUT, help="By default, the text goes to stdout.")
 @ARITHMETIC
 @SEMANTICS
 def vnnlib2prop(query: Path, output: Path | None, arithmetic: Any, output_semantics: Any) -> None:
@@ -54,7 +54,7 @@ def vnnlib2prop(query: Path, output: Path | None, arithmetic: Any, output_semant
     spec = parse_vnnlib(read_source(query), output_semantics).with_arithmetic(arithmetic)
     text = format_spec(simplify_spec(spec))
     if output:
-        write_atomically({output: text.encode()}, [query])
+        write_atomically({output: text.encode()})
     else:
         click.echo(text, nl=False)
 

@@ -7,8 +7,7 @@ from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from propc.compiler.onnx_io import with_weight_files
-from propc.speclang.files import StrPath, write_atomically
+from propc.speclang.files import StrPath, check_writable, protecting, write_atomically
 
 if TYPE_CHECKING:
     from propc.repair_report import RepairReport
@@ -36,4 +35,6 @@ def save(
         from propc.reports.page import page
 
         texts[html] = page(report, plot, repair)
-    write_atomically({Path(path): text.encode() for path, text in texts.items()}, with_weight_files(report.inputs))
+    with protecting(report.inputs):
+        check_writable(Path(path) for path in (json, junit, html) if path)
+        write_atomically({Path(path): text.encode() for path, text in texts.items()})

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from propc.compiler.carrying import files_with_weights
 from propc.runtime.clock import Deadline
 from propc.speclang.datasets import csv_rows
 from propc.speclang.errors import PropcError
+from propc.speclang.files import InputFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +41,8 @@ class Instance:
         return Instance(onnx, vnnlib, models, located(vnnlib), timeout)
 
     @property
-    def files(self) -> list[Path]:
-        return [self.query, *self.models.values()]
+    def files(self) -> list[InputFile]:
+        return [InputFile.at(self.query), *files_with_weights(self.models)]
 
 
 def read_instances(path: Path) -> list[Instance]:

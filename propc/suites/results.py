@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +12,15 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from propc.speclang.errors import PropcError
-from propc.speclang.files import check_writable, packed_for, write_atomically
+from propc.speclang.files import (
+    InputFile,
+    check_writable,
+    failures_reported,
+    open_like,
+    packed_for,
+    protecting,
+    write_atomically,
+)
 from propc.suites.instances import Instance
 
 FORMAT_VERSION = 1
@@ -50,7 +57,7 @@ class Results:
     def add(self, row: int, result: Result) -> None:
         self.done[row] = result
         self._record(f"{json.dumps(result)}\n".encode())
-        with _writing(self._path), self._path.open("ab") as table:
+        with failures_reported(f"write {self._path}"), self._path.open("ab") as table:
             table.write(packed_for(self._path, _lines([self._cells(row)])))
 
     def rewrite(self) -> None:
@@ -58,7 +65,7 @@ class Results:
         write_atomically({self._path: _lines([_HEADER, *map(self._cells, sorted(self.done))])})
 
     def _record(self, line: bytes) -> None:
-        with _writing(self._path):
+        with failures_reported(f"write {self._path}"):
             self._journal.write(line)
             self._journal.flush()
 
@@ -70,23 +77,27 @@ class Results:
 @contextmanager
 def open_results(path: Path, instances: Sequence[Instance], listing: Path) -> Iterator[Results]:
     """The journal is removed once every instance has a result, or if it holds none."""
-    journal_path, inputs = Path(f"{path}.journal"), {listing, *(file for one in instances for file in one.files)}
-    for target in (path, journal_path):
-        check_writable(target, inputs)
-    with _writing(journal_path):
-        journal = journal_path.open("a+b")
-    with journal:
-        _lock(journal, path)
-        results = Results(path, instances, journal)
+    inputs = {InputFile.at(listing), *(file for instance in instances for file in instance.files)}
+    journal_path = Path(f"{path}.journal")
+    with protecting(inputs):
+        check_writable([path, journal_path])
+        with failures_reported(f"write {journal_path}"):
+            journal = open_like(journal_path, path, append=True)
         try:
-            yield results
+            _lock(journal, path)
+            results = Results(path, instances, journal)
+            try:
+                yield results
+            finally:
+                if len(results.done) == len(instances):
+                    results.rewrite()
+                if len(results.done) == len(instances) or not (results.done or results.earlier):
+                    if sys.platform == "win32":
+                        journal.close()
+                    journal_path.unlink(missing_ok=True)
         finally:
-            if len(results.done) == len(instances):
-                results.rewrite()
-            if len(results.done) == len(instances) or not (results.done or results.earlier):
-                if sys.platform == "win32":
-                    journal.close()
-                journal_path.unlink(missing_ok=True)
+            with failures_reported(f"write {journal_path}"):  # Closing tries again what a full disk has refused.
+                journal.close()
 
 
 def _lock(journal: BinaryIO, path: Path) -> None:
@@ -99,14 +110,6 @@ def _lock(journal: BinaryIO, path: Path) -> None:
             raise PropcError(f"another run is writing {path}") from None
         except OSError:  # Some network file systems have no locks.
             return
-
-
-@contextmanager
-def _writing(path: os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise PropcError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _lines(rows: Iterable[Sequence[str]]) -> bytes:

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from propc.runtime.leaves.artifact import FORMAT, Artifact, Box, Leaf, leaf_fields, ordered_box, parse_artifact
 from propc.runtime.leaves.fields import Field, documents
 from propc.speclang.errors import PropcError, Source
-from propc.speclang.files import StrPath, read_source, write_atomically
+from propc.speclang.files import StrPath, make_folder, protecting, read_source, write_atomically
 
 OUTPUT_VARIABLE = "ABCROWN_ARTIFACT_OUT"
 
@@ -44,6 +44,7 @@ class Conversion:
     root_is_envelope: bool  # Then the root may be smaller than the property's box.
 
 
+@protecting()
 def convert(
     dump: StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]],
     out: StrPath | None = None,
@@ -55,8 +56,7 @@ def convert(
     if not (target := out or os.environ.get(OUTPUT_VARIABLE)):
         raise PropcError("no output file is named", hint=f"give `-o FILE`, or set {OUTPUT_VARIABLE}")
     given = _box(_parse(_as_json({"root_lo": root_lo, "root_hi": root_hi}, "the options")), _ROOT_ENDS)
-    sources = [dump] if isinstance(dump, str | os.PathLike) else []
-    source = read_source(sources[0]) if sources else _as_json(dump, "the dump")
+    source = read_source(dump) if isinstance(dump, str | os.PathLike) else _as_json(dump, "the dump")
     top = _parse(source)
     tag = top.value.get("format") if isinstance(top.value, dict) else None
     is_tagged = isinstance(tag, str) and tag.startswith(FORMAT.partition("_v")[0])
@@ -65,7 +65,8 @@ def convert(
     else:
         artifact, is_envelope = _from_dump(top, given)
         text = json.dumps(artifact.document())
-    write_atomically({Path(target): f"{text}\n".encode()}, sources)
+    make_folder(Path(target).parent)
+    write_atomically({Path(target): f"{text}\n".encode()})
     return Conversion(artifact, Path(target), is_envelope)
 
 

@@ -20,7 +20,7 @@ from propc.runtime.outside.solvers import Answer, Solver, answer_in
 from propc.runtime.search.problem import Problem
 from propc.runtime.search.witness import Witness, Witnesses
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, write_atomically
+from propc.speclang.files import StrPath, failures_reported, write_atomically
 
 _GRAPH, _QUERY = "margin.onnx", "query.vnnlib"
 _MOST_BOXES = 16  # Those in which points are replayed.
@@ -100,11 +100,9 @@ def _files(folder: Path, question: Question) -> dict[Path, bytes]:
 
 
 def _new_folder(parent: Path, question: Question) -> Path:
-    try:
+    with failures_reported(f"make a folder in {parent}"):
         parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="query-", dir=parent))
-    except (OSError, ValueError) as error:
-        raise PropcError(f"cannot make a folder in {parent}: {getattr(error, 'strerror', None) or error}") from error
     write_atomically(_files(folder, question))
     return folder
 
