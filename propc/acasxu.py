@@ -15,7 +15,7 @@ from propc.loaders import load_vnnlib_problem, sha256
 from propc.properties import PropertySpec
 from propc.speclang.builder import And, Box, Or, Outputs
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, read_source, write_atomically
+from propc.speclang.files import InputFile, StrPath, read_source, write_atomically
 
 SOURCE = "https://raw.githubusercontent.com/VNN-COMP/vnncomp2021"
 _FILES = {
@@ -77,4 +77,5 @@ def load_acasxu(directory: StrPath, case: str = "7") -> tuple[nn.Module, Propert
     scores = np.concatenate([random.normal(size=(64, 5)), random.integers(3, size=(256, 5))])
     if not np.array_equal(preset.formula.holds(scores), written.formula.holds(scores)):
         raise PropcError(f"{query} does not state ACAS Xu property {case}")
+    preset.files = written.files | {InputFile.at(path)}
     return model, preset, manifest

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from propc.api import load
+from propc.compiler.carrying import files_with_weights
 from propc.compiler.model import Model
 from propc.compiler.onnx_io import opset_of, read_onnx
 from propc.compiler.system import System
@@ -25,7 +26,10 @@ _RANDOM_POINTS, _MOST_BOXES = 128, 1024
 def load_vnnlib_property(
     path: StrPath, *, input_shape: Sequence[int] | None = None, output_semantics: OutputSemantics = "unsafe"
 ) -> PropertySpec:
-    return PropertySpec.of(load(path, output_semantics=output_semantics).compiled, input_shape)
+    query = load(path, output_semantics=output_semantics)
+    spec = PropertySpec.of(query.compiled, input_shape)
+    spec.files = query.files
+    return spec
 
 
 def load_vnnlib_problem(
@@ -52,6 +56,7 @@ def load_vnnlib_problem(
     spec = load_vnnlib_property(vnnlib_path, input_shape=input_shape, output_semantics=output_semantics)
     System(spec.compiled_for(onnx_path).properties[0].signature, [original], None)
     spec = PropertySpec.of(spec.compiled_for(onnx_path), input_shape or own)
+    spec.files = frozenset(files_with_weights(paths))
     module = _checked(_trainable(original), original, spec)
     provenance = {key: str(path) for key, path in paths.items()} | {"sha256": hashes}
     return module, spec, provenance | {"input_shape": spec.domains[0].shape, "output_semantics": output_semantics}
