@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from propc.runtime.repair.sampling import compare, domain_boxes, products, regio
 from propc.runtime.repair.trainer import Trainer
 from propc.runtime.repair.weights import trainable, with_weights
 from propc.runtime.search.options import Options
+from propc.runtime.search.outcomes import Progress
 from propc.speclang.datasets import load_array
 from propc.speclang.errors import PropcError
 from propc.speclang.files import InputFile, StrPath, check_writable, protecting, write_atomically
@@ -36,6 +39,7 @@ _FIRST_PROOF_SECONDS, _PROOF_GROWTH = 4.0, 1.7
 _BATCH_PRODUCTS, _POOL_PRODUCTS, _POOL_VALUES = 10**8, 2 * 10**10, 1 << 24
 
 AnySpec = Compilable | StrPath
+Watch = Callable[[Sequence[Progress]], None]
 
 
 def repair(
@@ -50,7 +54,23 @@ def repair(
     progress: bool = False,
 ) -> RepairReport:
     """Write to `output` a network with the graph of `model` that provably meets `specs`, and otherwise acts like it."""
-    deadline, output = Deadline(timeout), Path(output)
+    return run_repair(
+        specs, model, Path(output), Deadline(timeout), lambda _: None, domain, samples, decision, progress
+    )
+
+
+def run_repair(
+    specs: AnySpec | Iterable[AnySpec],
+    model: StrPath | onnx.ModelProto,
+    output: Path,
+    deadline: Deadline,
+    watch: Watch,
+    domain: AnySpec | None,
+    samples: Any,
+    decision: Decision,
+    progress: bool,
+) -> RepairReport:
+    """`watch` is called now and then, with the progress of the search if one is running."""
     if decision not in DECISIONS:
         raise PropcError(f"there is no decision `{decision}`", hint=f"choose from {', '.join(DECISIONS)}")
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
@@ -65,20 +85,31 @@ def repair(
         check_writable([output])
     kept, tested, source = _samples(original, [ranges] if ranges else opened, samples)
 
-    candidate, trainer, rounds, seconds = original.proto, None, 0, _FIRST_PROOF_SECONDS
+    candidate, rounds, seconds = original.proto, 0, _FIRST_PROOF_SECONDS
     order, reports = list(range(len(opened))), dict[int, Report]()
+    trainer: Trainer | None = None
+
+    @np.errstate(all="ignore")
+    def train(clock: Deadline) -> None:
+        nonlocal trainer
+        trainer = trainer or _trainer(original, kept, decision)
+        for place, report in reports.items():
+            entries = (prop.entry for prop in report.properties if not clock.passed)
+            trainer.heed(opened[place].compiled, models[place], entries)
+        trainer.train(clock)
+
     with bar(1.0, bar_format="{elapsed}{postfix}", disable=not progress) as shown:
         while True:
             _show(shown, f"round {rounds}: proving")
-            reports = _proved(opened, order, candidate, deadline, seconds, stops_early=rounds > 0)
+            reports = _proved(opened, order, candidate, deadline, watch, seconds, stops_early=rounds > 0)
             if (is_done := all(report.certified for report in reports.values())) or deadline.passed:
                 break
             _show(shown, f"round {rounds + 1}: training")
-            with np.errstate(all="ignore"):
-                trainer = trainer or _trainer(original, kept, decision)
-                for place, report in reports.items():
-                    trainer.heed(opened[place].compiled, models[place], (prop.entry for prop in report.properties))
-                trainer.train(deadline)
+            training = deadline.within()
+            training.run(partial(train, training), partial(watch, ()))
+            if deadline.passed:
+                break
+            assert trainer
             order.sort(key=lambda place: place not in reports or reports[place].certified)
             seconds *= _PROOF_GROWTH if any(report.outcome == "timeout" for report in reports.values()) else 1
             candidate, rounds = with_weights(original.proto, trainer.weights), rounds + 1
@@ -151,6 +182,7 @@ def _proved(
     order: Sequence[int],
     model: onnx.ModelProto,
     deadline: Deadline,
+    watch: Watch,
     seconds: float,
     stops_early: bool,
 ) -> dict[int, Report]:
@@ -158,8 +190,9 @@ def _proved(
     reports = {}
     for place in order:
         members = sum(prop.member_count for prop in specs[place].compiled.properties)
-        limit = Deadline(min(deadline.left, seconds * members**0.5))
-        reports[place] = run_search(lambda spec=specs[place]: spec, model, limit, Options(), False)  # type: ignore[misc]
+        limit, started = deadline.within(seconds * members**0.5), deadline.elapsed
+        report = run_search(lambda spec=specs[place]: spec, model, limit, Options(), False, watch=watch)  # type: ignore[misc]
+        reports[place] = replace(report, seconds=deadline.elapsed - started)
         if stops_early and not reports[place].certified:
             break
     return reports

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_FLOOR, Context, Decimal
 from functools import cached_property
@@ -14,17 +14,22 @@ from propc.checking import coverage
 from propc.compiler.compiled import CompiledProperty
 from propc.counterexample import Counterexample, plain
 from propc.reports.files import save
+from propc.reports.texts import requirement_texts
 from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
+from propc.speclang.collector import collector_paused
 from propc.speclang.errors import PropcError
 from propc.speclang.files import InputFile, StrPath, protecting, write_atomically
-from propc.speclang.printer import format_formula
 from propc.speclang.spec import Arithmetic, Spec
 
 if TYPE_CHECKING:
     from propc.runtime.outside.ask import SolverResult
 
-_MOST_LISTED = 24  # Properties or requirements. Past this, the text gives counts and the first few.
+MOST_LISTED = 24  # Properties or requirements. Past this, the text gives counts and the first few.
+
+
+def _margin(verdict: Verdict) -> float | None:
+    return verdict.seen_margin if verdict.outcome == "violated" else verdict.proved_margin
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,12 @@ class RequirementReport:
 
     @property
     def text(self) -> str:
-        prop = self._owner.compiled
-        return format_formula(prop.cases[0].requirements[self._place].formula, prop.signature)
+        return self._owner.texts[self._place]
 
     @property
     def margin(self) -> float | None:
         """If certified, a proved lower bound on the margin. If violated, the counterexample's margin."""
-        return self._verdict.seen_margin if self.outcome == "violated" else self._verdict.proved_margin
+        return _margin(self._verdict)
 
     @property
     def lowest_seen(self) -> float | None:
@@ -95,15 +99,43 @@ class PropertyReport:
 
     entry: Progress = field(repr=False)
     _verdicts: tuple[Verdict, ...] = field(repr=False)
-    name: str
+    outcome: Outcome
+
+    @staticmethod
+    def of(entry: Progress) -> PropertyReport:
+        verdicts = tuple(entry.verdicts)
+        outcome = worst({verdict.outcome for verdict in verdicts})
+        return PropertyReport(entry, verdicts, outcome)
+
+    @property
+    def name(self) -> str:
+        return self.entry.property.member_name(self.entry.member)
+
+    def __repr__(self) -> str:
+        return f"PropertyReport(name={self.name!r}, outcome={self.outcome!r})"
 
     @cached_property
     def compiled(self) -> CompiledProperty:
         return self.entry.property.member(self.entry.member)
 
     @property
-    def outcome(self) -> Outcome:
-        return worst(verdict.outcome for verdict in self._verdicts)
+    def texts(self) -> list[str]:
+        """Those of its requirements."""
+        return requirement_texts(self.entry.property, self.entry.member)
+
+    @property
+    def kind(self) -> Hashable:
+        """Reports of the same kind differ only in their `name`, `texts` and `margins`."""
+        if self.outcome == "violated":
+            return id(self)
+        entry = self.entry
+        verdicts = [(v.outcome, v.reason, v.arithmetic, v.allowances, id(v.outside)) for v in self._verdicts]
+        return entry.property.case_of(entry.member), entry.subject, *verdicts
+
+    @property
+    def margins(self) -> list[tuple[float | None, float | None]]:
+        """The `margin` and the `lowest_seen` of each requirement."""
+        return [(_margin(verdict), verdict.seen_margin) for verdict in self._verdicts]
 
     @property
     def requirements(self) -> list[RequirementReport]:
@@ -125,7 +157,7 @@ class PropertyReport:
         width = min(60, max(len(requirement.text) for requirement in listed))
         lines += [plain(f"  {r.outcome:<9}  {r.text:<{width}}  {r.summary}").rstrip() for r in listed]
         if len(listed) < len(requirements):
-            lines.append(f"  ... {len(requirements)} requirements in all: {_counts(requirements)}")
+            lines.append(f"  ... {len(requirements)} requirements in all: {tally(_outcomes(requirements))}")
         lines += [f"  Unknown, because {reason}." for reason in dict.fromkeys(r.reason for r in listed if r.reason)]
         if any(requirement.outcome == "timeout" for requirement in requirements):
             lines.append(f"  Time ran out with about {min(self.entry.share_done, 0.999):.1%} of the region settled.")
@@ -136,14 +168,17 @@ class PropertyReport:
         return "\n".join(lines)
 
 
-def _first_few(items: Sequence[Item], most: int = _MOST_LISTED) -> Sequence[Item]:
+def _first_few(items: Sequence[Item], most: int = MOST_LISTED) -> Sequence[Item]:
     if len(items) <= most:
         return items
     return sorted(items, key=lambda item: WORST_FIRST.index(item.outcome))[: most // 4]
 
 
-def _counts(items: Sequence[RequirementReport | PropertyReport]) -> str:
-    counts = Counter(item.outcome for item in items)
+def _outcomes(items: Sequence[RequirementReport | PropertyReport]) -> Counter[Outcome]:
+    return Counter(item.outcome for item in items)
+
+
+def tally(counts: Counter[Outcome]) -> str:
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in WORST_FIRST if counts[outcome])
 
 
@@ -159,8 +194,8 @@ class Report:
 
     @staticmethod
     def of(entries: Sequence[Progress], seconds: float, source: Spec | None, inputs: frozenset[InputFile]) -> Report:
-        reports = (PropertyReport(e, tuple(e.verdicts), e.property.member_name(e.member)) for e in entries)
-        return Report(tuple(reports), seconds, source, inputs)
+        with collector_paused():
+            return Report(tuple(map(PropertyReport.of, entries)), seconds, source, inputs)
 
     @staticmethod
     def joined(reports: Sequence[Report], inputs: frozenset[InputFile]) -> Report:
@@ -170,7 +205,7 @@ class Report:
 
     @property
     def outcome(self) -> Outcome:
-        return worst(prop.outcome for prop in self.properties)
+        return worst({prop.outcome for prop in self.properties})
 
     @property
     def certified(self) -> bool:
@@ -181,10 +216,16 @@ class Report:
     def requirements(self) -> list[RequirementReport]:
         return [requirement for prop in self.properties for requirement in prop.requirements]
 
+    @cached_property
+    def counts(self) -> Counter[Outcome]:
+        """How many requirements have each outcome."""
+        return Counter([verdict.outcome for prop in self.properties for verdict in prop._verdicts])
+
     @property
     def counterexample(self) -> Counterexample | None:
         """The first one."""
-        return next((r.counterexample for r in self.requirements if r.outcome == "violated"), None)
+        requirements = (r for prop in self.properties if prop.outcome == "violated" for r in prop.requirements)
+        return next((r.counterexample for r in requirements if r.outcome == "violated"), None)
 
     @property
     def coverage(self) -> list[str]:
@@ -227,13 +268,11 @@ class Report:
         return self.certified
 
     def __str__(self) -> str:
-        listed, requirements = _first_few(self.properties), self.requirements
+        listed, total = _first_few(self.properties), self.counts.total()
         blocks = list(map(str, listed))
         if len(listed) < len(self.properties):
-            blocks.append(f"... {len(self.properties)} properties in all: {_counts(self.properties)}")
-        counts = (
-            f"{_counts(requirements)} of {len(requirements)} requirement(s)" if requirements else "nothing was decided"
-        )
+            blocks.append(f"... {len(self.properties)} properties in all: {tally(_outcomes(self.properties))}")
+        counts = f"{tally(self.counts)} of {total} requirement(s)" if total else "nothing was decided"
         summary = f"{self.outcome}: {counts}, in {self.seconds:.2f} s."
         notes = [f"The checker accepted the proofs. They are {text}." for text in self.coverage]
         return "\n\n".join([*blocks, "\n".join([*notes, summary])])

@@ -1,5 +1,7 @@
 """Deadlines that hold even while a step cannot be interrupted."""
 
+from __future__ import annotations
+
 import math
 import threading
 from collections.abc import Callable
@@ -19,7 +21,25 @@ class Deadline:
         if seconds is not None and not seconds >= 0:
             raise PropcError(f"the time-out must be a number of seconds, 0 or more, and not {seconds}")
         self._started = started or monotonic()
-        self._end = math.inf if seconds is None else self._started + seconds
+        self._limit = math.inf if seconds is None else self._started + seconds
+        self._reserved = 0.0
+        self._outer: Deadline | None = None
+
+    def within(self, seconds: float | None = None) -> Deadline:
+        """A deadline that passes `seconds` from now, or with this one if that is sooner. It has the same start."""
+        inner = Deadline(None if seconds is None else self.elapsed + seconds, self._started)
+        inner._outer = self
+        return inner
+
+    def reserve(self, seconds: float) -> None:
+        """Pass `seconds` early, for work that has to follow. This replaces any earlier reserve."""
+        if not self.passed:  # Whoever has seen it pass has stopped for good.
+            self._reserved = seconds
+
+    @property
+    def _end(self) -> float:
+        outer_end = self._outer._end if self._outer else math.inf
+        return min(self._limit, outer_end) - self._reserved
 
     @property
     def elapsed(self) -> float:
@@ -33,10 +53,10 @@ class Deadline:
     def passed(self) -> bool:
         return monotonic() >= self._end
 
-    def run(self, job: Callable[[], None], tick: Callable[[], None] = lambda: None) -> None:
+    def run(self, job: Callable[[], None], *ticks: Callable[[], None]) -> None:
         """Run `job`, which should watch `passed`. If it overruns, leave it to stop by itself, and return.
 
-        `tick` is called now and then while the job runs.
+        `ticks` are called now and then while the job runs.
         """
         failures: list[BaseException] = []
 
@@ -52,9 +72,10 @@ class Deadline:
         try:
             while thread.is_alive() and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:
                 thread.join(min(left, _TICK_SECONDS))
-                tick()
+                for tick in ticks:
+                    tick()
         finally:
-            self._end = min(self._end, monotonic())
+            self._limit = min(self._limit, monotonic())
         if failures:
             raise failures[0]
 

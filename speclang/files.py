@@ -141,16 +141,22 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def _is_input(path: Path) -> bool:
+def _input_at(path: Path) -> Path | None:
+    """The input that is the same file as `path`, if there is one."""
     inputs = _protected.get() or set()
+    # The loops go over copies, since a job that overran its deadline may still be reading.
     if path.exists():  # Otherwise there is nothing to lose, and no need to open models for their parts.
         for whole in inputs.copy():
             if whole.find_parts:
                 inputs.update(map(InputFile, whole.find_parts(whole.path)))
                 inputs.add(InputFile(whole.path))
                 inputs.discard(whole)
-    # A copy, since a job that overran its deadline may still be reading.
-    return _identity(path) in {_identity(file.path) for file in inputs.copy()}
+    identity = _identity(path)
+    return next((file.path for file in inputs.copy() if _identity(file.path) == identity), None)
+
+
+def _taken(path: Path, by: str) -> PropcError:
+    return PropcError(f"cannot write {path}: it is an input or another output", hint=f"it is the same file as {by}")
 
 
 def check_distinct(outputs: Iterable[Path]) -> None:
@@ -158,7 +164,7 @@ def check_distinct(outputs: Iterable[Path]) -> None:
     for path in outputs:
         identity = _identity(path)
         if identity in seen:
-            raise PropcError(f"cannot write {path}: it is the same file as another output, {seen[identity]}")
+            raise _taken(path, f"the output {seen[identity]}")
         seen[identity] = path
 
 
@@ -167,8 +173,8 @@ def check_writable(outputs: Iterable[Path]) -> None:
     paths = list(outputs)
     for path in paths:
         with failures_reported(f"write {path}"):
-            if _is_input(path):
-                raise PropcError(f"cannot write {path}: it is an input")
+            if source := _input_at(path):
+                raise _taken(path, f"the input {source}")
             if path.exists() and not path.is_file():
                 raise PropcError(f"cannot write {path}: it is not a regular file")
             folder = _real(path).parent

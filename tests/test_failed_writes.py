@@ -84,7 +84,7 @@ def test_a_report_that_cannot_be_written_is_an_error_and_leaves_the_old_one():
 
 def test_a_report_is_not_the_file_that_stdout_goes_to():
     result = shell('"$@" >r.json', "certify", SPEC, "--model", MODEL, "--json", "r.json")
-    assert result.returncode == 2 and "the same file as another output" in result.stderr
+    assert result.returncode == 2 and "the same file as the output" in result.stderr
 
 
 def test_text_that_does_not_fit_the_encoding_is_escaped():

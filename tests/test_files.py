@@ -79,7 +79,7 @@ def test_a_command_refuses_to_replace_an_input_by_any_name_before_it_starts(comm
     Path("symbolic").symlink_to(victim)
     Path("hard").hardlink_to(victim)
     for name in (victim, "symbolic", "hard"):
-        assert not assert_refused(command.replace("OUT", name), "it is an input").stdout
+        assert not assert_refused(command.replace("OUT", name), "the same file as the input").stdout
 
 
 def test_every_option_that_takes_a_path_says_whether_it_is_read_or_written():
@@ -98,7 +98,7 @@ def test_files_whose_names_are_derived_do_not_replace_weights():
     ]:
         save_with_weights(model, weights)
         Path("c.csv").write_text("c.onnx,q.vnnlib,20")
-        assert_refused(command, "it is an input")
+        assert_refused(command, "the same file as the input")
 
 
 def test_the_weights_of_a_packed_or_linked_model_are_found():
@@ -106,12 +106,12 @@ def test_the_weights_of_a_packed_or_linked_model_are_found():
     Path("elsewhere").mkdir()
     Path("elsewhere/link.onnx").symlink_to("../m.net")
     for model in ("packed.onnx", "elsewhere/link.onnx"):
-        assert_refused(f"vnncomp {model} q.vnnlib weights 20", "it is an input")
+        assert_refused(f"vnncomp {model} q.vnnlib weights 20", "the same file as the input")
 
 
 def test_a_solvers_script_is_an_input():
     report = propc.certify("range.prop", "m.net", solver=f"'{sys.executable}' solver.py")
-    with pytest.raises(propc.PropcError, match="it is an input"):
+    with pytest.raises(propc.PropcError, match="the same file as the input"):
         report.save(json="solver.py")
 
 
@@ -145,7 +145,7 @@ def model_with_an_external_tensor(place):
 def test_a_tensor_is_read_and_kept_wherever_onnx_allows_one(place):
     model = model_with_an_external_tensor(place)
     Path("t.onnx").write_bytes(model.SerializeToString())
-    assert_refused("certify range.prop --model t.onnx --json tensor", "it is an input")
+    assert_refused("certify range.prop --model t.onnx --json tensor", "the same file as the input")
     content = read_onnx("t.onnx").SerializeToString()
     assert np.float32(3).tobytes() in content and b"location" not in content
     with pytest.raises(propc.PropcError, match="keeps weights in another file"):
@@ -175,7 +175,7 @@ def test_the_api_keeps_its_inputs_also_after_a_change_of_directory(victim, tmp_p
         lambda: spec.save(tmp_path / "link.npz", tmp_path / "m.net", check_torch=False),
         lambda: propc.repair(spec, tmp_path / "m.net", target),
     ):
-        with pytest.raises(propc.PropcError, match="it is an input"):
+        with pytest.raises(propc.PropcError, match="the same file as the input"):
             write()
     assert target.read_bytes() == before[Path(victim)]
 
@@ -185,14 +185,14 @@ def test_inputs_are_kept_if_time_ran_out_before_they_were_read(monkeypatch):
     report = propc.certify("range.prop", "m.net")
     assert not report.properties
     for victim in ("range.prop", "m.net", "weights"):
-        with pytest.raises(propc.PropcError, match="it is an input"):
+        with pytest.raises(propc.PropcError, match="the same file as the input"):
             pickle.loads(pickle.dumps(report)).save(json=victim)
 
 
 def test_a_query_that_was_loaded_for_training_and_a_dump_are_kept():
     report = propc.certify(propc.load_vnnlib_property("q.vnnlib"), identity(1))
     for write in (lambda: report.save(json="q.vnnlib"), lambda: convert("dump.json", "dump.json")):
-        with pytest.raises(propc.PropcError, match="it is an input"):
+        with pytest.raises(propc.PropcError, match="the same file as the input"):
             write()
 
 
@@ -219,11 +219,11 @@ def test_two_outputs_are_not_one_file(command):
     Path("hard").hardlink_to("old")
     Path("old.journal").symlink_to("old")
     Path("dangling").symlink_to("new")
-    assert_refused(command, "the same file as another output")
+    assert_refused(command, "the same file as the output")
 
 
 def test_two_reports_from_the_api_are_not_one_file():
-    with pytest.raises(propc.PropcError, match="the same file as another output"):
+    with pytest.raises(propc.PropcError, match="the same file as the output"):
         propc.certify("range.prop", "m.net").save(json="r", junit="r")
 
 

@@ -164,3 +164,13 @@ def test_the_page_in_a_browser(written, load, tmp_path):
     assert seen["title"] == "propc: violated" and MARKUP in seen["text"]
     assert seen["fill"] == "rgb(200, 67, 27)" and seen["cell"] > 2 and seen["overflow"] <= 0
     assert seen["images"] == [[10, 8]] * 3
+
+
+def test_every_form_says_what_the_proofs_cover(load, tmp_path):
+    report = propc.certify(load(SPEC, arithmetic="real"), identity(2))
+    report.save(json=tmp_path / "r.json", junit=tmp_path / "r.xml", html=tmp_path / "r.html")
+    assert "real-only" in report.coverage[0]
+    assert json.loads((tmp_path / "r.json").read_text())["coverage"] == report.coverage
+    passed = [case for case in ElementTree.parse(tmp_path / "r.xml").iter("testcase") if case.find("failure") is None]
+    assert passed and all(case.findtext("system-out").splitlines() == report.coverage for case in passed)
+    assert all(text in Page((tmp_path / "r.html").read_text(encoding="utf-8")).text for text in report.coverage)

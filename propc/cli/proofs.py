@@ -35,9 +35,11 @@ def certify(open_spec: Opener, models: dict[str, str], timeout: float, outputs: 
     """Prove that a network meets SPEC, or show a counterexample."""
     from propc.api import run_search
 
-    report = run_search(open_spec, models, deadline(timeout), options, True)
+    clock = deadline(timeout)
+    search = clock.within()
+    report = run_search(open_spec, models, search, options, True, watch=outputs.timer(search).watch)
     click.echo(report)
-    outputs.write(report)
+    outputs.write(report, clock)
     sys.exit({"certified": 0, "violated": VIOLATED}.get(report.outcome, UNDECIDED))
 
 

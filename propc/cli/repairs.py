@@ -61,9 +61,10 @@ def repair(
     for spec in loaded:
         spec.compiled = spec.compiled.select(set(properties) & set(spec.properties))
     chosen = [spec for spec in loaded if not properties or set(properties) & set(spec.properties)]
-    result = repairing.repair(chosen, model, output, timeout=clock.left, progress=True, **own)
+    work = clock.within()
+    result = repairing.run_repair(chosen, model, output, work, outputs.timer(work).watch, progress=True, **own)
     click.echo(result)
-    outputs.write(result.report, result)
+    outputs.write(result.report, clock, result)
     sys.exit(0 if result.repaired else UNDECIDED)
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from propc import __version__
 from propc.checking import coverage
+from propc.reports.templates import BLANK, template
 from propc.speclang.evaluation import holds, margins
 from propc.speclang.formula import Atom, nodes
 from propc.speclang.printer import format_formula
@@ -20,18 +24,60 @@ if TYPE_CHECKING:
 
 SCHEMA_VERSION = 1
 _MOST_SOURCE, _MOST_COMPARISONS = 4000, 64
+_JSON_BLANK = json.dumps(BLANK)
 
 Json = dict[str, Any]
 
 
 def document(report: Report, repair: RepairReport | None = None) -> Json:
+    return _document(report, repair, list(map(describe, report.properties)))
+
+
+def json_text(report: Report, repair: RepairReport | None = None) -> str:
+    """`document` as text, with a line for each property. It is many times quicker than `json.dumps` of that."""
+    outline = json.dumps(_document(report, repair, [BLANK]), indent=1, allow_nan=False)
+    before, after = outline.split(_JSON_BLANK)
+    templates: dict[Hashable, str] = {}
+    pieces, separator = [before], ""
+    for prop in report.properties:
+        kind = prop.kind
+        if kind not in templates:
+            templates[kind] = _property_template(prop)
+        blanks = [json.dumps(prop.name)]
+        for text, (margin, lowest_seen) in zip(prop.texts, prop.margins, strict=True):
+            blanks += _json_string(text), _json_number(margin), _json_number(lowest_seen)
+        pieces += separator, templates[kind] % tuple(blanks)
+        separator = ",\n  "
+    return "".join([*pieces, after, "\n"])
+
+
+def _property_template(prop: PropertyReport) -> str:
+    """With blanks for its name, and for the text, the margin and the lowest margin seen of each requirement."""
+    description = describe(prop)
+    description["name"] = BLANK
+    for requirement in description["requirements"]:
+        requirement.update(text=BLANK, margin=BLANK, lowest_seen=BLANK)
+    return template(json.dumps(description, allow_nan=False), _JSON_BLANK)
+
+
+@lru_cache(maxsize=1024)
+def _json_string(text: str) -> str:
+    return json.dumps(text)
+
+
+def _json_number(value: float | None) -> str:
+    return "null" if value is None or not math.isfinite(value) else str(value)
+
+
+def _document(report: Report, repair: RepairReport | None, properties: Sequence[object]) -> Json:
     return {
         "format": "propc report",
         "version": SCHEMA_VERSION,
         "propc": __version__,
         "outcome": report.outcome,
         "seconds": report.seconds,
-        "properties": list(map(describe, report.properties)),
+        "coverage": report.coverage,
+        "properties": properties,
         "repair": None if repair is None else _repair(repair),
     }
 
@@ -40,16 +86,24 @@ def _number(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
+def hashes_of(prop: PropertyReport) -> tuple[str | None, dict[str, str]]:
+    """That of the claim, and those of the models by name."""
+    subject = prop.entry.subject
+    if subject is None:
+        return None, {}
+    models = [run.model for run in prop.entry.property.signature.runs]
+    return subject.claim.digest, dict(zip(models, subject.model_digests, strict=True))
+
+
 def describe(prop: PropertyReport) -> Json:
-    entry, subject = prop.entry, prop.entry.subject
-    runs = [run.model for run in entry.property.signature.runs]
+    claim_hash, model_hashes = hashes_of(prop)
     return {
         "name": prop.name,
-        "description": entry.property.description,
+        "description": prop.entry.property.description,
         "source": _source(prop),
         "outcome": prop.outcome,
-        "claim_sha256": subject.claim.digest if subject else None,
-        "model_sha256": dict(zip(runs, subject.model_digests, strict=True)) if subject else {},
+        "claim_sha256": claim_hash,
+        "model_sha256": model_hashes,
         "requirements": list(map(_requirement, prop.requirements)),
     }
 

@@ -19,7 +19,8 @@ from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.numbers import Bools, Floats, Ints
 from propc.speclang.spec import Signature
 
-_LEVELS, _SECONDS, _MOST_VARIABLES = 6, 2.0, 4000
+PROOF_SECONDS = 2.0  # For one picture.
+_LEVELS, _MOST_VARIABLES = 6, 4000
 _TIE = 1e-12  # The checker rounds a margin's constant down, so one of zero comes out below it.
 
 State = Literal["proved", "violated", "open"]
@@ -49,7 +50,7 @@ def nearest_root(prop: PropertyReport, subject: Subject, point: Floats | None) -
     return int(roots[np.maximum(lower - point, point - upper).max(axis=1).argmin()])
 
 
-def slice_of(prop: PropertyReport, names: Sequence[str]) -> Slice | None:
+def slice_of(prop: PropertyReport, names: Sequence[str], seconds: float = PROOF_SECONDS) -> Slice | None:
     """Through the counterexample, or else the middle. None unless two inputs are free and the model is small."""
     subject, signature = prop.entry.subject, prop.entry.property.signature
     try:
@@ -72,13 +73,13 @@ def slice_of(prop: PropertyReport, names: Sequence[str]) -> Slice | None:
     if prop.outcome == "certified":
         return picture._replace(cells=[("proved", 0.0, 0.0, 1.0)])
     with np.errstate(all="ignore"):
-        _fill(picture, subject, root, has_ties=any(r.margin == 0 for r in prop.requirements))
+        _fill(picture, subject, root, Deadline(seconds), has_ties=any(r.margin == 0 for r in prop.requirements))
     return picture
 
 
-def _fill(picture: Slice, subject: Subject, root: int, has_ties: bool) -> None:
+def _fill(picture: Slice, subject: Subject, root: int, clock: Deadline, has_ties: bool) -> None:
     """Quarter the cells that are not proved. At the last level, the model is run at the middle of each."""
-    corners, side, clock = np.zeros((1, 2)), 1.0, Deadline(_SECONDS)
+    corners, side = np.zeros((1, 2)), 1.0
     quarters, (lower, upper) = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), picture.ends
     evaluator = Evaluator(subject.system.net, np.float64)
     for _ in range(_LEVELS):
