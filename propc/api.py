@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from propc.compiler.torch_head import MarginHead
     from propc.report import Report
     from propc.runtime.search.options import Options
+    from propc.runtime.search.outcomes import Progress
     from propc.runtime.workers import Pool
 
 
@@ -220,13 +221,13 @@ def run_search(
     options: Options,
     show_progress: bool,
     input_shape: Sequence[int] | None = None,
+    watch: Callable[[Sequence[Progress]], None] = lambda _: None,
 ) -> Report:
-    """Reading the spec and the model counts against the deadline too."""
+    """Reading the spec and the model counts against the deadline too. `watch` is shown the progress now and then."""
     from propc.compiler.system import Models
     from propc.progress import search_bar
     from propc.report import Report
     from propc.runtime.outside.handover import decide_and_hand_over
-    from propc.runtime.search.outcomes import Progress
 
     entries: list[Progress] = []
     opened: list[Specification] = []
@@ -241,7 +242,7 @@ def run_search(
         _pool(options) as pool,
         search_bar(entries, show_progress) as tick,
     ):
-        deadline.run(job, tick)
+        deadline.run(job, tick, partial(watch, entries))
     return Report.of(entries, deadline.elapsed, opened[0].source if opened else None, frozenset(inputs))
 
 

@@ -20,6 +20,8 @@ _MOST_LISTED = 24  # Values. Past this, the text gives their count and the first
 
 def plain(text: str) -> str:
     """A spec's own words cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 
