@@ -32,6 +32,7 @@ def scripts(corpus: Path, folder: Path, peers: Path | None) -> dict[str, list[ob
         "scaling": [acasxu],
         "reading": [corpus],
         "compiling": [acasxu / "vnnlib" / "prop_2.vnnlib"],
+        "timeouts": [],
         "training_step": [],
         "training_time": [],
         "features": ["--seed", 1],

@@ -35,6 +35,7 @@ TARGETS = {
     "reading growth": at_most("Reading ten times the size, over the time", 12),
     "compile over import": at_most("Compiling an ACAS Xu spec, over importing the libraries", 1.5),
     "compile family": at_most("Compiling robustness on 10,000 images, seconds", 10),
+    "report overrun": at_most("Past the time-out, with reports on 100,000 members, seconds", 1),
     "step mean": speed_up("Training step, mean against auto_LiRPA", 2),
     "step least": speed_up("Training step, least against auto_LiRPA", 1),
     "to certified": speed_up("Time to a certified network, against auto_LiRPA", 3),
