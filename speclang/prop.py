@@ -27,9 +27,18 @@ from propc.speclang.spec import ARITHMETICS, Arithmetic, Property, Run, Signatur
 from propc.speclang.tensors import Quantity, bounds
 
 
-def parse_prop(source: Source, defines: Mapping[str, str] | None = None, data: Mapping[str, Any] | None = None) -> Spec:
-    """Read a spec. `defines` gives expressions for its `param`s, and `data` files or arrays for its `data`."""
-    return _Reader(source, defines or {}, data or {}).read(parse_tree(source))
+def parse_prop(
+    source: Source,
+    defines: Mapping[str, str] | None = None,
+    data: Mapping[str, Any] | None = None,
+    *,
+    needs_property: bool = True,
+) -> Spec:
+    """Read a spec. `defines` gives expressions for its `param`s, and `data` files or arrays for its `data`.
+
+    Without `needs_property`, a spec that has none gets one that requires nothing on the declared input range.
+    """
+    return _Reader(source, defines or {}, data or {}).read(parse_tree(source), needs_property)
 
 
 @dataclass(slots=True)
@@ -63,7 +72,7 @@ class _Reader:
         self.arithmetic: Arithmetic | None = None
         self._layouts: dict[tuple[Run, ...], _Layout] = {}
 
-    def read(self, tree: Node) -> Spec:
+    def read(self, tree: Node, needs_property: bool) -> Spec:
         readers: dict[str, Callable[[Node], None]] = {
             "declaration": self._declaration,
             "model": self._model,
@@ -80,11 +89,17 @@ class _Reader:
             for name in given.keys() - self.settable[keyword]:
                 hint = did_you_mean(name, self.settable[keyword])
                 self.errors.add(PropcError(f"the spec has no `{keyword} {name}`", hint=hint))
-        if not self.properties:
+        if not (self.properties or needs_property):
+            self._attempt(self._declared_range)
+        elif not self.properties:
             self.errors.add(PropcError(f"{self.evaluator.source.name} has no `property`"))
         self.errors.raise_any()
         unused = {name: span for name, span in self.defined.items() if name not in self.evaluator.used}
         return Spec(tuple(filter(None, self.properties.values())), self.arithmetic, unused=unused)
+
+    def _declared_range(self) -> None:
+        layout = self._layout(self._runs(None), Span(self.evaluator.source, 0, 0), needs_output=False)
+        self.properties["range"] = Property("range", layout.signature, (Variant(And(()), And(())),), layout.ranges)
 
     def _attempt(self, read: Callable[[], object]) -> bool:
         try:
@@ -212,7 +227,7 @@ class _Reader:
             runs[name] = Run(str(name), str(model or default), isomorphic_to)
         return tuple(runs.values()) or (Run("", default),)
 
-    def _layout(self, runs: tuple[Run, ...], span: Span) -> _Layout:
+    def _layout(self, runs: tuple[Run, ...], span: Span, *, needs_output: bool = True) -> _Layout:
         inputs: list[Tensor] = []
         outputs: list[Tensor] = []
         ranges: list[Formula] = []
@@ -222,7 +237,10 @@ class _Reader:
             self.evaluator.used.add(f"model {run.model}")
             if model.is_broken:
                 raise AlreadyReported
-            if {declaration.is_input for declaration in model.declarations} != {True, False}:
+            sides = {declaration.is_input for declaration in model.declarations}
+            if not (needs_output or True in sides):
+                raise PropcError(f"{span.source.name} must declare the `input` of one model")
+            if needs_output and sides != {True, False}:
                 hint = "say which model runs, as in `runs a of NAME`" if len(self.models) > 2 else None
                 raise PropcError("this property's model needs an `input` and an `output`", span, hint)
             own: dict[str, Value | Unusable] = {}
