@@ -18,6 +18,7 @@ from propc.compiler.lint import Finding, lint
 from propc.compiler.matrices import load_npz, spec_matrices
 from propc.properties import Compilable
 from propc.runtime.clock import DEFAULT_TIMEOUT, Deadline
+from propc.speclang.arguments import NAMES, PATH, checks_arguments, either, instance_of
 from propc.speclang.collector import collector_paused
 from propc.speclang.errors import PropcError
 from propc.speclang.files import (
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
     from propc.runtime.search.outcomes import Progress
     from propc.runtime.workers import Pool
 
+ANY_SPEC = either(instance_of("a spec", Compilable), PATH)
+
 
 class Specification(Compilable):
     """A compiled spec, as `propc.load` returns it."""
@@ -63,10 +66,13 @@ class Specification(Compilable):
     def properties(self) -> list[str]:
         return [prop.name for prop in self.compiled.properties]
 
+    @checks_arguments()
     def requirements(self, member: int = 0) -> list[tuple[str, str]]:
         """The property and the text of each margin, in order. A family's are those of `member`."""
         names = []
         for prop in self.compiled.properties:
+            if prop.family and not -prop.member_count <= member < prop.member_count:
+                raise PropcError(f"`{prop.name}` has {prop.member_count} members, and so no member {member}")
             texts = [format_formula(r.formula, prop.signature) for r in prop.member(member).cases[0].requirements]
             names += [(prop.name, texts[min(place, len(texts) - 1)]) for place in range(prop.width)]
         return names
@@ -80,6 +86,7 @@ class Specification(Compilable):
         """The arrays of an `.npz` export."""
         return spec_matrices(self.compiled, self._circuit)
 
+    @checks_arguments()
     @collector_paused()
     def head(self, *, relu: bool = False) -> MarginHead:
         """A `torch.nn.Module` from the model's outputs to margins, compared with the spec's own evaluation."""
@@ -89,6 +96,7 @@ class Specification(Compilable):
         check_margins(self.compiled, self._circuit, "the torch head", head.margins)
         return head
 
+    @checks_arguments()
     @collector_paused()
     def save(
         self,
@@ -124,6 +132,7 @@ class Specification(Compilable):
                 findings.append(Finding("error", error))
         return findings
 
+    @checks_arguments()
     def bounds(
         self, model: ModelSources, method: str = "CROWN", input_shape: Sequence[int] | None = None
     ) -> dict[str, Array]:
@@ -135,17 +144,32 @@ class Specification(Compilable):
         return member_margins(self.compiled, Models(self.compiled, model, input_shape), method_named(method))
 
 
-@collector_paused()
+@checks_arguments(properties=NAMES)
 def load(
     path: StrPath,
     *,
     defines: Mapping[str, Any] | None = None,
     data: Mapping[str, Any] | None = None,
-    properties: str | Iterable[str] = (),
+    properties: str | Iterable[str] | None = None,
     output_semantics: OutputSemantics = "unsafe",
     arithmetic: Arithmetic | None = None,
 ) -> Specification:
     """Compile a `.prop` or `.vnnlib` file, or open an `.onnx` or `.npz` that propc wrote."""
+    return read_spec(path, defines, data, properties, output_semantics, arithmetic)
+
+
+@collector_paused()
+def read_spec(
+    path: StrPath,
+    defines: Mapping[str, Any] | None = None,
+    data: Mapping[str, Any] | None = None,
+    properties: str | Iterable[str] | None = None,
+    output_semantics: OutputSemantics = "unsafe",
+    arithmetic: Arithmetic | None = None,
+    *,
+    needs_property: bool = True,
+) -> Specification:
+    """As `load`. Where only the input range is wanted, a spec needs no property."""
     suffix, source = format_suffix(path), None
     if suffix != ".prop" and (defines or data):
         raise PropcError(f"{path} is not a `.prop` file, so it has no parameters or data to set")
@@ -163,16 +187,21 @@ def load(
         elif suffix in (".prop", ".vnnlib"):
             texts = {name: str(v.tolist() if isinstance(v, np.ndarray) else v) for name, v in (defines or {}).items()}
             text = read_source(path)
-            source = parse_prop(text, texts, data) if suffix == ".prop" else parse_vnnlib(text, output_semantics)
+            if suffix == ".prop":
+                source = parse_prop(text, texts, data, needs_property=needs_property)
+            else:
+                source = parse_vnnlib(text, output_semantics)
             compiled = compile_spec(source := source.with_arithmetic(arithmetic))
         else:
             raise PropcError(f"cannot tell the format of {path}", hint="a spec ends in .prop, .vnnlib, .onnx or .npz")
     compiled = replace(compiled, arithmetic=arithmetic or compiled.arithmetic)
-    spec = Specification(compiled.select([properties] if isinstance(properties, str) else properties), path, source)
+    names = [properties] if isinstance(properties, str) else properties
+    spec = Specification(compiled if names is None else compiled.select(names), path, source)
     spec.files = frozenset(files)
     return spec
 
 
+@checks_arguments(spec=ANY_SPEC)
 def certify(
     spec: Compilable | StrPath,
     model: ModelSources,
@@ -200,6 +229,7 @@ def certify(
         return run_search(lambda: opened, model, deadline, options, progress, input_shape or spec.input_shape)
 
 
+@checks_arguments(spec=ANY_SPEC)
 def check(
     certificate: StrPath, spec: Compilable | StrPath, model: ModelSources, *, input_shape: Sequence[int] | None = None
 ) -> CheckReport:

@@ -12,6 +12,7 @@ from propc.reports.files import save
 from propc.runtime.repair.behaviour import Decision
 from propc.runtime.repair.sampling import Changes
 from propc.speclang.affine import FIRST_OUTPUT
+from propc.speclang.arguments import checks_arguments
 from propc.speclang.files import StrPath
 from propc.speclang.spec import Signature
 
@@ -58,6 +59,7 @@ class RepairReport:
         size = f"{changes.largest_change * float(tensor.scaling(element)[1]):.3g} {tensor.unit or ''}".rstrip()
         return [*lines, f"The largest change of an output is {size}, in {name(changes.largest_change_output)}."]
 
+    @checks_arguments()
     def save(
         self,
         *,

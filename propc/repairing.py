@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from tqdm import tqdm
 
-from propc.api import Specification, load, run_search
+from propc.api import ANY_SPEC, Specification, read_spec, run_search
 from propc.compiler.carrying import files_with_weights
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.model import Model
@@ -30,6 +30,7 @@ from propc.runtime.repair.trainer import Trainer
 from propc.runtime.repair.weights import trainable, with_weights
 from propc.runtime.search.options import Options
 from propc.runtime.search.outcomes import Progress
+from propc.speclang.arguments import checks_arguments, either, several
 from propc.speclang.datasets import load_array
 from propc.speclang.errors import PropcError
 from propc.speclang.files import InputFile, StrPath, check_writable, protecting, write_atomically
@@ -42,6 +43,7 @@ AnySpec = Compilable | StrPath
 Watch = Callable[[Sequence[Progress]], None]
 
 
+@checks_arguments(specs=either(ANY_SPEC, several("a list of them", ANY_SPEC)), domain=ANY_SPEC)
 def repair(
     specs: AnySpec | Iterable[AnySpec],
     model: StrPath | onnx.ModelProto,
@@ -77,7 +79,8 @@ def run_repair(
         raise PropcError("repair takes an ONNX file or graph", hint="train a torch module with `spec.loss`")
     original = Model(model, "the model") if isinstance(model, onnx.ModelProto) else Model(read_onnx(model), str(model))
     listed = [specs] if isinstance(specs, Compilable | str | os.PathLike) else list(specs)
-    opened, ranges = [_opened(spec, original) for spec in listed], None if domain is None else _opened(domain, original)
+    opened = [_opened(spec, original) for spec in listed]
+    ranges = None if domain is None else _opened(domain, original, needs_property=False)
     _check_specs(opened)
     models = [Models(spec.compiled, original.proto) for spec in opened]
     inputs = frozenset(files_with_weights(model, samples)).union(*(spec.files for spec in (*opened, ranges) if spec))
@@ -130,11 +133,11 @@ def _show(shown: tqdm[Any], stage: str) -> None:
     shown.update(0)
 
 
-def _opened(spec: AnySpec, model: Model) -> Specification:
+def _opened(spec: AnySpec, model: Model, *, needs_property: bool = True) -> Specification:
     if isinstance(spec, Specification):
         return spec
     if not isinstance(spec, Compilable):
-        return load(spec)
+        return read_spec(spec, needs_property=needs_property)
     opened = Specification(spec.compiled_for(model.proto), "", None)
     opened.files = spec.files
     return opened
@@ -161,7 +164,7 @@ def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[
         (boxes, source), random = domain_boxes([spec.compiled for spec in specs], size), np.random.default_rng(0)
         return sample(boxes, count, random), sample(boxes, min(count, 100_000), random), f"fresh samples of {source}"
     points = load_array("samples", given)
-    if not points.size or points.size != len(points) * size:
+    if not points.ndim or points.size != len(points) * size:
         raise PropcError(f"the samples have the shape {list(points.shape)}, but each must hold {size} input value(s)")
     points = np.ascontiguousarray(points.reshape(-1, size).T, np.float32)
     return points, points, "given samples"

@@ -17,6 +17,7 @@ from propc.reports.files import save
 from propc.reports.texts import requirement_texts
 from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.search.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
+from propc.speclang.arguments import checks_arguments
 from propc.speclang.collector import collector_paused
 from propc.speclang.errors import PropcError
 from propc.speclang.files import InputFile, StrPath, protecting, write_atomically
@@ -233,6 +234,7 @@ class Report:
         kinds = dict.fromkeys((v.arithmetic, v.allowances) for prop in self.properties for v in prop._verdicts)
         return [coverage(arithmetic, allowances) for arithmetic, allowances in kinds if arithmetic]
 
+    @checks_arguments()
     def save_certificate(self, path: StrPath) -> None:
         """For `propc.check`."""
         if not self.certified:
@@ -248,6 +250,7 @@ class Report:
 
         return document(self)
 
+    @checks_arguments()
     def save(
         self,
         *,

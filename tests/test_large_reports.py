@@ -1,6 +1,7 @@
 """Reports on large families: quick to write, the same as member by member, and within the time-out."""
 
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,7 +17,7 @@ from propc.reports.page import page
 from propc.reports.texts import requirement_texts
 from propc.reports.timing import Form, ReportTimer
 from propc.runtime.clock import Deadline
-from propc.runtime.search.outcomes import Progress, Verdict
+from propc.runtime.search.outcomes import Verdict
 from propc.speclang.printer import format_formula
 
 FAMILY = """input x[2] in [0, 1]
@@ -26,8 +27,12 @@ property p "100%s {sure}" for i in range(40) { assume abs(x - i / 40) <= 0.01  r
 
 
 def undecided(spec):
+    """Stand-ins for the progress of members that the search has not reached."""
     (prop,) = spec.compiled.properties
-    return [Progress(prop, member, [Verdict("timeout")] * 2) for member in range(prop.member_count)]
+    return [
+        SimpleNamespace(property=prop, member=member, verdicts=[Verdict("timeout")] * 2, subject=None, share_done=0)
+        for member in range(prop.member_count)
+    ]
 
 
 @pytest.mark.parametrize(

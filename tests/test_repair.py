@@ -183,6 +183,25 @@ def test_bad_input_is_refused_before_any_work(load, tmp_path, monkeypatch, words
     assert (tmp_path / "model.onnx").read_bytes() == CONTROLLER.read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("domain", "code", "message"),
+    [
+        ("input x[2] in [-2, 2]\noutput y[2]", 0, "fresh samples of the declared input range"),
+        ("input x[2] in [-2, 2]", 0, "fresh samples of the declared input range"),
+        ("model m { input x[2] in [-2, 2] output y[2] }", 0, "fresh samples of the declared input range"),
+        ("input x[2]", 2, "empty or unbounded"),
+        ("input x[2] in [2, -2]", 2, "empty"),
+        ("output y[2]", 2, "must declare the `input`"),
+    ],
+)
+def test_a_domain_needs_no_property(tmp_path, domain, code, message):
+    (tmp_path / "domain.prop").write_text(domain)
+    options = "--model", CONTROLLER, "--domain", tmp_path / "domain.prop", "-o", tmp_path / "f.onnx"
+    result = cli("repair", EXAMPLES / "controller.prop", *options)
+    assert result.exit_code == code and message in result.output
+    assert "has no `property`" in cli("repair", tmp_path / "domain.prop", *options).stderr
+
+
 @needs_corpus
 def test_acas_xu_is_repaired_in_physical_units(tmp_path):
     spec = propc.load(EXAMPLES / "acasxu.prop", properties=["phi1", "phi2", "phi3", "phi4"])

@@ -100,11 +100,11 @@ def _recompute_leaves(file: Path, coverage: bool, effort: int, model: Path, spec
 def _check_certificate(
     file: Path, kind: str, model: Path, spec: Path, node: str | None, splits: int, **loading: Any
 ) -> Verdict:
-    from propc.api import load
+    from propc.api import read_spec
     from propc.runtime.leaves.certificates import check_crown_nodes, check_ibp_nodes, check_ibp_output
     from propc.runtime.leaves.problem import Problem
 
-    problem = Problem.of(model, load(spec, **loading).compiled)
+    problem = Problem.of(model, read_spec(spec, **loading, needs_property=False).compiled)
     if kind == IBP_OUTPUT:
         return check_ibp_output(file, problem, node=node, splits=splits)
     if kind == IBP_NODE:

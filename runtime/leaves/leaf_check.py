@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from propc.runtime.leaves.artifact import Artifact, Box, Leaf
 from propc.runtime.leaves.coverage import OutOfEffort, find_gap, inner_point
 from propc.runtime.leaves.verdict import COVERAGE_EFFORT, LEAF, Level, Verdict
+from propc.speclang.arguments import checks_arguments, instance_of
 
 MARGIN_TOLERANCE = 1e-6
 
@@ -40,6 +41,7 @@ def _faults(leaf: Leaf, root: Box) -> Iterator[str]:
         yield f"witness_margin {margin} is not lb - threshold, which is {actual}"
 
 
+@checks_arguments(artifact=instance_of("an artifact", Artifact))
 def check_leaves(
     artifact: Artifact, *, coverage: bool = False, effort: int = COVERAGE_EFFORT, recompute: Recompute | None = None
 ) -> Verdict:
