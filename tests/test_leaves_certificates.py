@@ -79,6 +79,74 @@ def test_a_named_node_and_subdivision(check):
     assert [check("ibp-output", claim, DOUBLING, "--splits", splits).exit_code for splits in range(4)] == [1, 1, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("input_radius", "output_radius", "code", "message"),
+    [
+        (1, 4, 0, "pass"),
+        (2, 8, 0, "pass"),
+        (2, 4, 1, "[-4, 4] does not contain [-8.0, 8.0]"),
+        (0.5, 2, 1, "input_box leaves out part of the spec's box"),
+        (0.5, 4, 1, "input_box leaves out part of the spec's box"),
+    ],
+)
+def test_the_claims_are_about_the_certificates_own_input_box(check, input_radius, output_radius, code, message):
+    inputs = box([-input_radius] * 2, [input_radius] * 2) | {"id": 0, "dim": 2}
+    output, wide = box([-output_radius], [output_radius]), box([-9, -9], [9, 9])
+    for kind, claim in [("ibp-output", {"result": output}), ("ibp-node", {"ibp": [wide, wide, output]})]:
+        result = check(kind, claim | {"input_box": inputs}, DOUBLING)
+        assert result.exit_code == code and message in result.stdout
+    assert check("crown-node", crown(input_box=inputs), RELU).exit_code == (0 if input_radius == 1 else 1)
+
+
+def test_a_certificate_names_its_own_node(check):
+    """The input lies in [-1, 1], and its absolute value in [0, 1]."""
+    model, claim = graph([("Abs", "x", "y")], {"x": [1, 2]}), box([0, 0], [1, 1])
+    assert [check("ibp-output", {"result": claim | {"node_id": k}}, model).exit_code for k in range(3)] == [1, 0, 2]
+    assert check("ibp-output", {"result": claim, "node_id": 0}, model).exit_code == 1
+    assert check("ibp-output", {"result": claim | {"node_id": 1}}, model, "--node", "y").exit_code == 0
+    assert (
+        "`--node` asks for node 1"
+        in check("ibp-output", {"result": claim | {"node_id": 0}}, model, "--node", "y").stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "claim", "message"),
+    [
+        ("ibp-output", {"result": box([-4], [4]) | {"dim": 2}}, "result.dim must be 1"),
+        ("ibp-output", {"result": box([-4], [4]) | {"node_id": 3}, "node_id": 2}, "node_id must be 3"),
+        ("ibp-output", {"result": box([-4], [4]) | {"node_id": "y"}}, "must be a natural number"),
+        ("ibp-output", {"input_box": box([-1, -1], [1, 1]) | {"id": 1}}, "input_box.id must be 0"),
+        ("ibp-output", {"input_box": box([-1], [1])}, "input_box.lo has length 1"),
+        ("ibp-node", crown(ctx={"inputId": 1, "inputDim": 2}), "ctx.inputId must be 0"),
+        ("ibp-node", crown(ibp=[box([-9, -9], [9, 9]) | {"node_id": 3}] * 4), "ibp[0].node_id must be 0"),
+    ],
+)
+def test_a_certificate_about_something_else_is_malformed(check, kind, claim, message):
+    result = check(kind, claim, RELU)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_a_pass_names_the_fields_that_it_did_not_check(check):
+    assert 'Not checked: "crown", "result"' in check("ibp-node", crown(result=box([0], [0])), RELU).stdout
+
+
+def test_the_spec_of_a_bound_certificate_needs_no_property(check):
+    results = [
+        check("ibp-output", {"result": box([-4], [4])}, DOUBLING, spec=f"input x[2] in [-1, {k}]") for k in (1, 2)
+    ]
+    assert [result.exit_code for result in results] == [0, 1]
+
+
+def test_a_leaf_file_must_agree_with_itself_on_its_box(tmp_path):
+    leaf = box([0], [1]) | {"lb": [1], "threshold": [0]}
+    artifact = {"format": "abcrown_leaf_artifact_v0_1", "input_dim": 1, "root": box([0], [1]), "leaves": [leaf]}
+    (path := tmp_path / "leaves.json").write_text(json.dumps(artifact | {"input_box": box([0], [2])}))
+    assert "input_box disagrees with root" in cli("leaves", "check", path, "--coverage").stderr
+    path.write_text(json.dumps({"input_dim": 2, "leaves": [leaf]}))
+    assert "input_dim must be 1, not 2" in cli("leaves", "convert", path, "-o", tmp_path / "out.json").stderr
+
+
 def test_claimed_boxes_are_not_fed_forward_and_null_is_refused(check):
     wide = {"ibp": [box([-9, -9], [9, 9]), box([-2, -2], [2, 2]), box([-4], [4])]}
     assert check("ibp-node", wide, DOUBLING).exit_code == 0

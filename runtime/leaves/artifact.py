@@ -61,6 +61,7 @@ def ordered_box(lo: Field, hi: Field, size: int | None) -> Box:
 def endpoint_box(field: Field, size: int) -> Box:
     if "center" in field.members() or "eps" in field.members():
         raise field.error("is given by `center` and `eps`, but `lo` and `hi` are expected")
+    field.require_if_given("dim", size)
     return ordered_box(field["lo"], field["hi"], size)
 
 
@@ -108,6 +109,8 @@ def parse_artifact(top: Field) -> Artifact:
         raise top.error(f'must have "format": "{FORMAT}"', hint)
     size = top["input_dim"].natural()
     root = endpoint_box(top["root"], size)
+    if (input_box := top.optional("input_box")) and endpoint_box(input_box, size) != root:
+        raise input_box.error("disagrees with root")
     top["root"].require_finite_besides("lo", "hi")
     top.require_finite_besides("format", "input_dim", "root", "leaves")
     leaves = _plain_leaves(top["leaves"].value, size)

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from propc.runtime.leaves.artifact import FORMAT, Artifact, Box, Leaf, leaf_fields, ordered_box, parse_artifact
 from propc.runtime.leaves.fields import Field, documents
+from propc.speclang.arguments import Kind, checks_arguments
 from propc.speclang.errors import PropcError, Source
 from propc.speclang.files import StrPath, make_folder, protecting, read_source, write_atomically
 
@@ -33,6 +34,7 @@ _ROOT_OBJECTS = ("root", "input_box")
 _ROOT_OBJECT_ENDS = ("lo", "x_L", "lower"), ("hi", "x_U", "upper")
 _ROOT_ENDS = ("root_lo",), ("root_hi",)
 _TOP_ENDS = (*_ROOT_ENDS[0], *_LEAF_ENDS[0]), (*_ROOT_ENDS[1], *_LEAF_ENDS[1])
+_PAIR = Kind("a pair of lower and upper ends", lambda root: isinstance(root, Sequence | np.ndarray) and len(root) == 2)
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ class Conversion:
     root_is_envelope: bool  # Then the root may be smaller than the property's box.
 
 
+@checks_arguments()
 @protecting()
 def convert(
     dump: StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]],
@@ -70,6 +73,7 @@ def convert(
     return Conversion(artifact, Path(target), is_envelope)
 
 
+@checks_arguments(root=_PAIR)
 def write_artifact(
     path: StrPath, root: tuple[ArrayLike, ArrayLike], lo: ArrayLike, hi: ArrayLike, lb: ArrayLike, threshold: ArrayLike
 ) -> Artifact:
@@ -175,6 +179,8 @@ def _from_dump(top: Field, root: Box | None) -> tuple[Artifact, bool]:
             if (own := _root(record, _ROOT_ENDS)) and own != (root := root or own):
                 raise record.error("has a root that disagrees with an earlier leaf's")
     size = len((root or _required_box(records[0], _LEAF_ENDS)).lo)
+    if isinstance(top.value, dict):
+        top.require_if_given("input_dim", size)
     leaves = tuple(_leaf(record, defaults, size) for record in records)
     return Artifact(root or _envelope(leaves), leaves), not root
 

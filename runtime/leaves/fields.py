@@ -71,6 +71,12 @@ class Field:
             raise self.error("must be a natural number")
         return self.value
 
+    def require_if_given(self, name: str, expected: int) -> None:
+        """For a member that repeats what is known from elsewhere."""
+        member = self.optional(name)
+        if member and member.natural() != expected:
+            raise member.error(f"must be {expected}, not {member.value}")
+
     def number(self) -> float:
         """The nearest binary64, which must be finite."""
         if type(self.value) in _NUMBER_TYPES:
