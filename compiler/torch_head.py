@@ -135,6 +135,8 @@ class MarginHead(_Fixed):
 
 def _times(batch: Tensor, layer: _Linear, name: str) -> Tensor:
     width = layer.weight.shape[1]
+    if not isinstance(batch, Tensor):
+        raise PropcError(f"`{name}` must be a tensor, not a {type(batch).__name__}")
     if not torch.jit.is_tracing() and (batch.shape[1:].numel() != width or not batch.is_floating_point()):  # type: ignore[attr-defined, no-untyped-call]
         found = f"{batch.dtype} of shape {list(batch.shape)}"
         raise PropcError(f"`{name}` must be a batch of {width} floats each, and it is {found}")

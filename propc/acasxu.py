@@ -13,6 +13,7 @@ from torch import nn
 
 from propc.loaders import load_vnnlib_problem, sha256
 from propc.properties import PropertySpec
+from propc.speclang.arguments import checks_arguments
 from propc.speclang.builder import And, Box, Or, Outputs
 from propc.speclang.errors import PropcError
 from propc.speclang.files import InputFile, StrPath, read_source, write_atomically
@@ -38,6 +39,7 @@ def acasxu_property(case: str, box: Box | Iterable[Box]) -> PropertySpec:
     return PropertySpec(f"acasxu_{case}", And(*(Or(*(y[i] > y[j] for j in allowed)) for i in forbidden)), box)
 
 
+@checks_arguments()
 def download_acasxu(new_directory: StrPath, revision: str, *, source: str = SOURCE) -> dict[str, Any]:
     """Fetch both cases at a commit, and write the manifest of their hashes last."""
     folder = Path(new_directory)
@@ -61,6 +63,7 @@ def download_acasxu(new_directory: StrPath, revision: str, *, source: str = SOUR
     return manifest
 
 
+@checks_arguments()
 def load_acasxu(directory: StrPath, case: str = "7") -> tuple[nn.Module, PropertySpec, dict[str, Any]]:
     """From local files that match their manifest. It never downloads."""
     names, path = _FILES[_case(case)], Path(directory, "manifest.json")

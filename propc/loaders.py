@@ -15,6 +15,7 @@ from propc.compiler.model import Model
 from propc.compiler.onnx_io import opset_of, read_onnx
 from propc.compiler.system import System
 from propc.properties import PropertySpec
+from propc.speclang.arguments import checks_arguments
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, read_bytes
 from propc.speclang.vnnlib_cases import OutputSemantics
@@ -23,6 +24,7 @@ _OLDEST_OPSET = 13  # That onnx2torch has converters for throughout.
 _RANDOM_POINTS, _MOST_BOXES = 128, 1024
 
 
+@checks_arguments()
 def load_vnnlib_property(
     path: StrPath, *, input_shape: Sequence[int] | None = None, output_semantics: OutputSemantics = "unsafe"
 ) -> PropertySpec:
@@ -32,6 +34,7 @@ def load_vnnlib_property(
     return spec
 
 
+@checks_arguments()
 def load_vnnlib_problem(
     onnx_path: StrPath,
     vnnlib_path: StrPath,

@@ -15,7 +15,10 @@ from propc.runtime.training.objective import Objective
 from propc.runtime.training.options import at_least, positive
 from propc.runtime.training.strategies import Gls, strategy_named
 from propc.runtime.training.targets import Engine, targets_of
+from propc.speclang.arguments import Kind, checks_arguments
 from propc.speclang.errors import PropcError
+
+_STATE = Kind("from `state_dict()`", lambda state: isinstance(state, Mapping) and {"calls", "splits"} <= state.keys())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,7 @@ class Penalty:
     It is no `nn.Module`, so keeping it in a module adds nothing to that module's state.
     """
 
+    @checks_arguments()
     def __init__(
         self,
         spec: Compilable,
@@ -86,6 +90,7 @@ class Penalty:
     def state_dict(self) -> dict[str, Any]:
         return {"calls": self._calls, "splits": [list(split) for split in self._partition.splits]}
 
+    @checks_arguments(state=_STATE)
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._objective.cells, self._calls = Partition(self._partition.targets, state["splits"]), state["calls"]
 

@@ -44,7 +44,7 @@ class PropertySpec(Compilable):
 
     def __init__(self, name: str, formula: Condition, domains: Box | Iterable[Box]) -> None:
         self.name, self.formula = name, formula
-        self.domains = (domains,) if isinstance(domains, Box) else tuple(domains)
+        self.domains = tuple(domains) if isinstance(domains, Iterable) else (domains,)
         self._compiled: CompiledSpec | None = None
         if not isinstance(formula, Condition) or not all(isinstance(box, Box) for box in self.domains):
             raise Misuse("a `PropertySpec` takes a name, a formula over `Outputs()`, and a list of `Box`es")

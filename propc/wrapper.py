@@ -27,6 +27,7 @@ from propc.runtime.training.loop import Loader, Settings, TaskLoss, Trainer
 from propc.runtime.training.objective import Objective
 from propc.runtime.training.strategies import strategy_named
 from propc.runtime.training.targets import Engine, targets_of
+from propc.speclang.arguments import MODULE, NUMBER, checks_arguments
 from propc.speclang.errors import PropcError
 from propc.speclang.files import StrPath, write_atomically
 
@@ -36,6 +37,7 @@ _DATASET_LIMITS = "a property data set takes neither refinement nor complete ver
 class PropertyModelWrapper:
     """`docs/training.md` lists the options."""
 
+    @checks_arguments(model=MODULE)
     def __init__(
         self,
         model: nn.Module,
@@ -62,7 +64,10 @@ class PropertyModelWrapper:
     ) -> None:
         self.model, self.verification_model = model, model if verification_model is None else verification_model
         _check_extends(self.verification_model, model)
-        self.verification_model.to(device)
+        try:
+            self.verification_model.to(device)
+        except (AssertionError, RuntimeError, TypeError) as error:  # A build of torch without CUDA asserts.
+            raise PropcError(f"cannot use the device {device!r}: {error}") from error
         self._settings = Settings.of({"num_epochs": num_epochs, **settings}, "PropertyModelWrapper")
         self._shape, self._engine = (
             tuple(verification_input_shape or input_shape),
@@ -128,6 +133,7 @@ class PropertyModelWrapper:
         cells = Partition(targets) if dataset is None else DatasetCells(targets[0], dataset)
         return cells, models, compiled
 
+    @checks_arguments()
     def train_model(
         self, train_loader: Loader, val_loader: Loader | None = None, end_epoch: int | None = None
     ) -> nn.Module:
@@ -177,6 +183,7 @@ class PropertyModelWrapper:
         }
         return dict(json.loads(json.dumps(described, default=_name_of)))
 
+    @checks_arguments()
     def save_checkpoint(self, path: StrPath) -> None:
         self._check_is_trajectory()
         resumption = self._resumption or {"random": checkpoints.random_state([]), "sizes": None}
@@ -184,6 +191,7 @@ class PropertyModelWrapper:
             path, {"configuration": self._described(), "resumption": resumption, **self._trainer.state_dict()}
         )
 
+    @checks_arguments()
     def load_checkpoint(self, path: StrPath) -> None:
         """The next `train_model` then goes on exactly as the saved run would have."""
         state = checkpoints.load(path)
@@ -196,6 +204,7 @@ class PropertyModelWrapper:
             raise PropcError(f"{path} is damaged: {error!r}") from error
         self._resumption, self._is_loaded, self._is_selected = state["resumption"], True, False
 
+    @checks_arguments(timeout=NUMBER)
     def certify_properties(
         self,
         method: str = "CROWN",

@@ -111,15 +111,29 @@ class Condition:
 
     def margin(self, outputs: ArrayLike) -> Floats:
         """For outputs along the last axis."""
-        y = np.asarray(outputs, np.float64)
+        y = self._array(outputs)
         flat = y.reshape(-1, y.shape[-1])
         return margins([self.formula], flat[:, :0], flat).reshape(y.shape[:-1])
 
     def holds(self, outputs: ArrayLike) -> Array:
         """Exactly, strictness included."""
-        y = np.asarray(outputs, np.float64)
+        y = self._array(outputs)
+        if not np.isfinite(y).all():
+            raise BadValue("the outputs must be finite")
         truths = [holds(self.formula, [], list(map(Fraction, row))) for row in y.reshape(-1, y.shape[-1]).tolist()]
         return np.array(truths).reshape(y.shape[:-1])
+
+    def _array(self, outputs: ArrayLike) -> Floats:
+        try:
+            y = np.asarray(outputs, np.float64)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise BadValue(f"the outputs must be an array of numbers: {error}") from error
+        atoms = (node for node in formula.nodes([self.formula]) if isinstance(node, formula.Atom))
+        read = (variable - FIRST_OUTPUT for atom in atoms for variable, _ in atom.margin.terms)
+        needed = max(read, default=0) + 1
+        if not y.ndim or y.shape[-1] < needed:
+            raise BadValue(f"the formula reads {needed} output(s), and they have the shape {list(y.shape)}")
+        return y
 
 
 def _comparison(larger: object, smaller: object, strict: bool, scale: float) -> Condition:
