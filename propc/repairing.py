@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ import numpy as np
 import onnx
 from tqdm import tqdm
 
-from propc.api import Specification, load, run_search
+from propc.api import ANY_SPEC, Specification, read_spec, run_search
+from propc.compiler.carrying import files_with_weights
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.model import Model
-from propc.compiler.onnx_io import read_onnx, with_weight_files
+from propc.compiler.onnx_io import read_onnx
 from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable
@@ -26,17 +29,21 @@ from propc.runtime.repair.sampling import compare, domain_boxes, products, regio
 from propc.runtime.repair.trainer import Trainer
 from propc.runtime.repair.weights import trainable, with_weights
 from propc.runtime.search.options import Options
+from propc.runtime.verdicts.outcomes import Progress
+from propc.speclang.arguments import checks_arguments, either, several
 from propc.speclang.datasets import load_array
 from propc.speclang.errors import PropcError
-from propc.speclang.files import StrPath, check_writable, write_atomically
+from propc.speclang.files import InputFile, StrPath, check_writable, protecting, write_atomically
 from propc.speclang.numbers import Array
 
 _FIRST_PROOF_SECONDS, _PROOF_GROWTH = 4.0, 1.7
 _BATCH_PRODUCTS, _POOL_PRODUCTS, _POOL_VALUES = 10**8, 2 * 10**10, 1 << 24
 
 AnySpec = Compilable | StrPath
+Watch = Callable[[Sequence[Progress]], None]
 
 
+@checks_arguments(specs=either(ANY_SPEC, several("a list of them", ANY_SPEC)), domain=ANY_SPEC)
 def repair(
     specs: AnySpec | Iterable[AnySpec],
     model: StrPath | onnx.ModelProto,
@@ -49,45 +56,74 @@ def repair(
     progress: bool = False,
 ) -> RepairReport:
     """Write to `output` a network with the graph of `model` that provably meets `specs`, and otherwise acts like it."""
-    deadline, output = Deadline(timeout), Path(output)
+    return run_repair(
+        specs, model, Path(output), Deadline(timeout), lambda _: None, domain, samples, decision, progress
+    )
+
+
+def run_repair(
+    specs: AnySpec | Iterable[AnySpec],
+    model: StrPath | onnx.ModelProto,
+    output: Path,
+    deadline: Deadline,
+    watch: Watch,
+    domain: AnySpec | None,
+    samples: Any,
+    decision: Decision,
+    progress: bool,
+) -> RepairReport:
+    """`watch` is called now and then, with the progress of the search if one is running."""
     if decision not in DECISIONS:
         raise PropcError(f"there is no decision `{decision}`", hint=f"choose from {', '.join(DECISIONS)}")
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise PropcError("repair takes an ONNX file or graph", hint="train a torch module with `spec.loss`")
     original = Model(model, "the model") if isinstance(model, onnx.ModelProto) else Model(read_onnx(model), str(model))
     listed = [specs] if isinstance(specs, Compilable | str | os.PathLike) else list(specs)
-    opened, ranges = [_opened(spec, original) for spec in listed], None if domain is None else _opened(domain, original)
+    opened = [_opened(spec, original) for spec in listed]
+    ranges = None if domain is None else _opened(domain, original, needs_property=False)
     _check_specs(opened)
     models = [Models(spec.compiled, original.proto) for spec in opened]
-    inputs = [file for spec in (*opened, *([ranges] if ranges else [])) for file in spec.files]
-    inputs += with_weight_files(name for name in (model, samples) if isinstance(name, str | os.PathLike))
-    check_writable(output, inputs)
+    inputs = frozenset(files_with_weights(model, samples)).union(*(spec.files for spec in (*opened, ranges) if spec))
+    with protecting(inputs):
+        check_writable([output])
     kept, tested, source = _samples(original, [ranges] if ranges else opened, samples)
 
-    candidate, trainer, rounds, seconds = original.proto, None, 0, _FIRST_PROOF_SECONDS
+    candidate, rounds, seconds = original.proto, 0, _FIRST_PROOF_SECONDS
     order, reports = list(range(len(opened))), dict[int, Report]()
+    trainer: Trainer | None = None
+
+    @np.errstate(all="ignore")
+    def train(clock: Deadline) -> None:
+        nonlocal trainer
+        trainer = trainer or _trainer(original, kept, decision)
+        for place, report in reports.items():
+            entries = (prop.entry for prop in report.properties if not clock.passed)
+            trainer.heed(opened[place].compiled, models[place], entries)
+        trainer.train(clock)
+
     with bar(1.0, bar_format="{elapsed}{postfix}", disable=not progress) as shown:
         while True:
             _show(shown, f"round {rounds}: proving")
-            reports = _proved(opened, order, candidate, deadline, seconds, stops_early=rounds > 0)
+            reports = _proved(opened, order, candidate, deadline, watch, seconds, stops_early=rounds > 0)
             if (is_done := all(report.certified for report in reports.values())) or deadline.passed:
                 break
             _show(shown, f"round {rounds + 1}: training")
-            with np.errstate(all="ignore"):
-                trainer = trainer or _trainer(original, kept, decision)
-                for place, report in reports.items():
-                    trainer.heed(opened[place].compiled, models[place], (prop.entry for prop in report.properties))
-                trainer.train(deadline)
+            training = deadline.within()
+            training.run(partial(train, training), partial(watch, ()))
+            if deadline.passed:
+                break
+            assert trainer
             order.sort(key=lambda place: place not in reports or reports[place].certified)
             seconds *= _PROOF_GROWTH if any(report.outcome == "timeout" for report in reports.values()) else 1
             candidate, rounds = with_weights(original.proto, trainer.weights), rounds + 1
 
     changes, compiled = None, [spec.compiled for spec in opened]
     if is_done:
-        write_atomically({output: candidate.SerializeToString()}, inputs)
+        with protecting(inputs):
+            write_atomically({output: candidate.SerializeToString()})
         regions = region_boxes(compiled, len(tested))
         changes = compare(original.net, Model(candidate, str(output)).net, tested, source, decision, regions)
-    joined = Report.joined([reports[place] for place in sorted(reports)], [*inputs, output])
+    joined = Report.joined([reports[place] for place in sorted(reports)], inputs | {InputFile.at(output)})
     signature = compiled[0].properties[0].signature
     return RepairReport(is_done, output, joined, changes, rounds, deadline.elapsed, decision, signature)
 
@@ -97,10 +133,14 @@ def _show(shown: tqdm[Any], stage: str) -> None:
     shown.update(0)
 
 
-def _opened(spec: AnySpec, model: Model) -> Specification:
+def _opened(spec: AnySpec, model: Model, *, needs_property: bool = True) -> Specification:
     if isinstance(spec, Specification):
         return spec
-    return Specification(spec.compiled_for(model.proto), "", None) if isinstance(spec, Compilable) else load(spec)
+    if not isinstance(spec, Compilable):
+        return read_spec(spec, needs_property=needs_property)
+    opened = Specification(spec.compiled_for(model.proto), "", None)
+    opened.files = spec.files
+    return opened
 
 
 def _check_specs(specs: Sequence[Specification]) -> None:
@@ -124,7 +164,7 @@ def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[
         (boxes, source), random = domain_boxes([spec.compiled for spec in specs], size), np.random.default_rng(0)
         return sample(boxes, count, random), sample(boxes, min(count, 100_000), random), f"fresh samples of {source}"
     points = load_array("samples", given)
-    if not points.size or points.size != len(points) * size:
+    if not points.ndim or points.size != len(points) * size:
         raise PropcError(f"the samples have the shape {list(points.shape)}, but each must hold {size} input value(s)")
     points = np.ascontiguousarray(points.reshape(-1, size).T, np.float32)
     return points, points, "given samples"
@@ -145,6 +185,7 @@ def _proved(
     order: Sequence[int],
     model: onnx.ModelProto,
     deadline: Deadline,
+    watch: Watch,
     seconds: float,
     stops_early: bool,
 ) -> dict[int, Report]:
@@ -152,8 +193,9 @@ def _proved(
     reports = {}
     for place in order:
         members = sum(prop.member_count for prop in specs[place].compiled.properties)
-        limit = Deadline(min(deadline.left, seconds * members**0.5))
-        reports[place] = run_search(lambda spec=specs[place]: spec, model, limit, Options(), False)  # type: ignore[misc]
+        limit, started = deadline.within(seconds * members**0.5), deadline.elapsed
+        report = run_search(lambda spec=specs[place]: spec, model, limit, Options(), False, watch=watch)  # type: ignore[misc]
+        reports[place] = replace(report, seconds=deadline.elapsed - started)
         if stops_early and not reports[place].certified:
             break
     return reports

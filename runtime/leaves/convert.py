@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from propc.runtime.leaves.artifact import FORMAT, Artifact, Box, Leaf, leaf_fields, ordered_box, parse_artifact
 from propc.runtime.leaves.fields import Field, documents
+from propc.speclang.arguments import Kind, checks_arguments
 from propc.speclang.errors import PropcError, Source
-from propc.speclang.files import StrPath, read_source, write_atomically
+from propc.speclang.files import StrPath, make_folder, protecting, read_source, write_atomically
 
 OUTPUT_VARIABLE = "ABCROWN_ARTIFACT_OUT"
 
@@ -33,6 +34,7 @@ _ROOT_OBJECTS = ("root", "input_box")
 _ROOT_OBJECT_ENDS = ("lo", "x_L", "lower"), ("hi", "x_U", "upper")
 _ROOT_ENDS = ("root_lo",), ("root_hi",)
 _TOP_ENDS = (*_ROOT_ENDS[0], *_LEAF_ENDS[0]), (*_ROOT_ENDS[1], *_LEAF_ENDS[1])
+_PAIR = Kind("a pair of lower and upper ends", lambda root: isinstance(root, Sequence | np.ndarray) and len(root) == 2)
 
 T = TypeVar("T")
 
@@ -44,6 +46,8 @@ class Conversion:
     root_is_envelope: bool  # Then the root may be smaller than the property's box.
 
 
+@checks_arguments()
+@protecting()
 def convert(
     dump: StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]],
     out: StrPath | None = None,
@@ -55,8 +59,7 @@ def convert(
     if not (target := out or os.environ.get(OUTPUT_VARIABLE)):
         raise PropcError("no output file is named", hint=f"give `-o FILE`, or set {OUTPUT_VARIABLE}")
     given = _box(_parse(_as_json({"root_lo": root_lo, "root_hi": root_hi}, "the options")), _ROOT_ENDS)
-    sources = [dump] if isinstance(dump, str | os.PathLike) else []
-    source = read_source(sources[0]) if sources else _as_json(dump, "the dump")
+    source = read_source(dump) if isinstance(dump, str | os.PathLike) else _as_json(dump, "the dump")
     top = _parse(source)
     tag = top.value.get("format") if isinstance(top.value, dict) else None
     is_tagged = isinstance(tag, str) and tag.startswith(FORMAT.partition("_v")[0])
@@ -65,10 +68,12 @@ def convert(
     else:
         artifact, is_envelope = _from_dump(top, given)
         text = json.dumps(artifact.document())
-    write_atomically({Path(target): f"{text}\n".encode()}, sources)
+    make_folder(Path(target).parent)
+    write_atomically({Path(target): f"{text}\n".encode()})
     return Conversion(artifact, Path(target), is_envelope)
 
 
+@checks_arguments(root=_PAIR)
 def write_artifact(
     path: StrPath, root: tuple[ArrayLike, ArrayLike], lo: ArrayLike, hi: ArrayLike, lb: ArrayLike, threshold: ArrayLike
 ) -> Artifact:
@@ -174,6 +179,8 @@ def _from_dump(top: Field, root: Box | None) -> tuple[Artifact, bool]:
             if (own := _root(record, _ROOT_ENDS)) and own != (root := root or own):
                 raise record.error("has a root that disagrees with an earlier leaf's")
     size = len((root or _required_box(records[0], _LEAF_ENDS)).lo)
+    if isinstance(top.value, dict):
+        top.require_if_given("input_dim", size)
     leaves = tuple(_leaf(record, defaults, size) for record in records)
     return Artifact(root or _envelope(leaves), leaves), not root
 
