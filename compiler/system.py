@@ -90,8 +90,7 @@ class Models(Sealed):
     @property
     def scope(self) -> list[str]:
         """Sentences on what a verdict on these models leaves out."""
-        models = (model for system in list(self._systems.values()) for model in system.models)
-        return list(dict.fromkeys(model.scope for model in models if model.scope))
+        return list(dict.fromkeys(sentence for system in self._systems.values() for sentence in system.scope))
 
     def system(self, signature: Signature, shared: Ints | None = None) -> System:
         key = (id(signature), None if shared is None else shared.tobytes())  # The system keeps `signature` alive.
@@ -155,6 +154,10 @@ class System(Sealed):
         self.shared = np.arange(signature.input_size) if shared is None else shared.copy()
         by_run = np.split(self.shared, np.cumsum([len(order) for order in self.input_orders[:-1]], dtype=np.int64))
         self.feeds = tuple(inputs[order] for inputs, order in zip(by_run, self.input_orders, strict=True))
+
+    @property
+    def scope(self) -> tuple[str, ...]:
+        return tuple(model.scope for model in self.models if model.scope)
 
     @property
     def is_in_model_order(self) -> bool:

@@ -12,10 +12,10 @@ import numpy as np
 
 from propc.compiler.compiled import CompiledSpec
 from propc.compiler.system import Models
-from propc.counterexample import plain
 from propc.runtime.checker.certificate import Proof
 from propc.runtime.verdicts.judge import Judge
 from propc.runtime.verdicts.outcomes import Progress
+from propc.speclang.errors import plain
 from propc.speclang.printer import format_formula
 from propc.speclang.spec import Arithmetic
 

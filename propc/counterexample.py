@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -10,19 +10,13 @@ import numpy as np
 
 from propc.compiler.compiled import CompiledProperty
 from propc.runtime.replay.witness import Witness
+from propc.speclang.errors import plain
 from propc.speclang.evaluation import holds
 from propc.speclang.formula import Formula
 from propc.speclang.numbers import Floats
 from propc.speclang.spec import Signature, Tensor, scalings
 
 _MOST_LISTED = 24  # Values. Past this, the text gives their count and the first few.
-
-
-def plain(text: str) -> str:
-    """A spec's own words cannot drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 @dataclass(frozen=True)
@@ -35,6 +29,11 @@ class Counterexample:
     def model_input(self) -> Floats:
         """The flat values that the model was fed."""
         return self._witness.model_input
+
+    @property
+    def pinned(self) -> Mapping[int, Fraction]:
+        """By place in `model_input`: the exact values that no float of the model's type can stand for."""
+        return self._witness.pinned
 
     @property
     def model_output(self) -> Floats:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from propc.counterexample import plain
+from propc.speclang.errors import plain
 
 if TYPE_CHECKING:
     from propc.runtime.verdicts.outcomes import Progress

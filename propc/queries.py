@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,9 @@ from propc.compiler.onnx_io import read_onnx
 from propc.report import Report
 from propc.runtime.clock import Deadline
 from propc.runtime.search.options import Options
-from propc.speclang.errors import PropcError
+from propc.speclang.errors import PropcError, plain
 from propc.speclang.files import StrPath, check_writable, make_folder, protecting, write_atomically
-from propc.speclang.numbers import Floats
+from propc.speclang.numbers import Array, format_number
 from propc.suites.instances import Instance
 
 ANSWERS = {"certified": "unsat", "violated": "sat", "unknown": "unknown", "timeout": "timeout"}
@@ -25,6 +27,7 @@ def solver_notes(report: Report) -> Iterator[str]:
         yield f"warning: the input region of `{empty[0]}` is empty, so nothing in it is unsafe"
     if report.certified:
         yield from (f"note: the proof is checked, and {text}" for text in report.coverage)
+        yield from (f"note: {plain(sentence)}" for sentence in report.scope)
     if report.outcome == "unknown":
         yield f"note: unknown, because {next(r.reason for r in report.requirements if r.reason)}"
 
@@ -34,42 +37,51 @@ def solver_output(report: Report, with_witness: bool = True) -> str:
     lines, witness = [ANSWERS[report.outcome].replace("timeout", "timed-out")], report.counterexample
     if witness is None or not with_witness:
         return lines[0]
-    if not (report.source and report.source.vnnlib_version == 2):
-        pairs = (
-            f"({name}_{k} {value!r})" for name, values in _assignment(report) for k, value in enumerate(values.tolist())
-        )
+    is_version_2 = report.source and report.source.vnnlib_version == 2
+    spell = partial(np.format_float_positional, trim="0") if is_version_2 else repr  # 2.0 has no exponents.
+    inputs, outputs = (
+        [spell(value) for value in side.tolist()] for side in (witness.model_input, witness.model_output)
+    )
+    # The model was fed the float nearest to each of these, but only the exact value meets the query's assertions.
+    for place, value in witness.pinned.items():
+        if "/" not in (text := format_number(value)):
+            inputs[place] = text
+    tensors = _assignment(report, np.array(inputs), np.array(outputs))
+    if not (report.source and is_version_2):
+        pairs = (f"({name}_{k} {text})" for name, texts in tensors for k, text in enumerate(texts.tolist()))
         return "sat\n(" + "\n ".join(pairs) + ")"
-    for name, values in _assignment(report):
-        lines.append(f"{name} {report.source.arithmetic} [{','.join(map(str, values.shape))}]")
-        lines += [np.format_float_positional(value, trim="0") for value in values.flat]  # 2.0 has no exponents.
+    for name, texts in tensors:
+        lines += [f"{name} {report.source.arithmetic} [{','.join(map(str, texts.shape))}]", *texts.ravel().tolist()]
     return "\n".join(lines)
 
 
-def _assignment(report: Report) -> Iterator[tuple[str, Floats]]:
-    """The witness's tensors as a 2.0 query declares them, or else the flat X and Y."""
-    if (witness := report.counterexample) is None:
+def _assignment(report: Report, inputs: Array, outputs: Array) -> Iterator[tuple[str, Array]]:
+    """A witness's flat values as the tensors that a 2.0 query declares, or else as X and Y."""
+    witness = report.counterexample
+    if not (witness and report.source and report.source.vnnlib_version == 2):
+        yield from (("X", inputs), ("Y", outputs))
         return
-    if not (report.source and report.source.vnnlib_version == 2):
-        yield from (("X", witness.model_input), ("Y", witness.model_output))
-        return
-    signature, sides = witness.signature, (iter(witness.model_input), iter(witness.model_output))
+    signature, sides = witness.signature, (iter(inputs), iter(outputs))
     for run in range(len(signature.runs)):
         for tensors, side in zip((signature.inputs, signature.outputs), sides, strict=True):
             for tensor in (tensor for tensor in tensors if tensor.run == run):
-                yield tensor.name, np.fromiter(side, np.float64, tensor.size).reshape(tensor.shape)
+                yield tensor.name, np.array(list(islice(side, tensor.size))).reshape(tensor.shape)
 
 
 def serialise_assignment(report: Report, folder: Path) -> None:
     """After `sat`, a TensorProto for each variable. ONNX has no `real`, so that is written as float64."""
+    if (witness := report.counterexample) is None:
+        return
     dtype = np.float32 if report.source and report.source.arithmetic == "float32" else np.float64
+    inputs = witness.model_input.copy()
+    inputs[list(witness.pinned)] = list(witness.pinned.values())
     files = {
         _assignment_file(folder, name): numpy_helper.from_array(values.astype(dtype), name).SerializeToString()
-        for name, values in _assignment(report)
+        for name, values in _assignment(report, inputs, witness.model_output)
     }
-    if files:
-        make_folder(folder)
-        with protecting(report.inputs):
-            write_atomically(files)
+    make_folder(folder)
+    with protecting(report.inputs):
+        write_atomically(files)
 
 
 def check_assignment_folder(spec: Specification, folder: Path) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from propc.counterexample import plain
 from propc.report import Report
 from propc.reports.files import save
 from propc.runtime.repair.behaviour import Decision
 from propc.runtime.repair.sampling import Changes
 from propc.speclang.affine import FIRST_OUTPUT
 from propc.speclang.arguments import checks_arguments
+from propc.speclang.errors import plain
 from propc.speclang.files import StrPath
 from propc.speclang.spec import Signature
 

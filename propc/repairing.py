@@ -14,7 +14,9 @@ import onnx
 from tqdm import tqdm
 
 from propc.api import ANY_SPEC, Specification, read_spec, run_search
+from propc.compiler.binding import Shape, element_order
 from propc.compiler.carrying import files_with_weights
+from propc.compiler.compiled import CompiledProperty
 from propc.compiler.evaluation import Evaluator
 from propc.compiler.model import Model
 from propc.compiler.onnx_io import read_onnx
@@ -77,18 +79,22 @@ def run_repair(
         raise PropcError(f"there is no decision `{decision}`", hint=f"choose from {', '.join(DECISIONS)}")
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise PropcError("repair takes an ONNX file or graph", hint="train a torch module with `spec.loss`")
-    original = Model(model, "the model") if isinstance(model, onnx.ModelProto) else Model(read_onnx(model), str(model))
+    proto, origin = (model, "the model") if isinstance(model, onnx.ModelProto) else (read_onnx(model), str(model))
     listed = [specs] if isinstance(specs, Compilable | str | os.PathLike) else list(specs)
-    opened = [_opened(spec, original) for spec in listed]
-    ranges = None if domain is None else _opened(domain, original, needs_property=False)
+    opened = [_opened(spec, proto) for spec in listed]
+    ranges = None if domain is None else _opened(domain, proto, needs_property=False)
     _check_specs(opened)
-    models = [Models(spec.compiled, original.proto) for spec in opened]
+    models = [Models(spec.compiled, proto) for spec in opened]
+    original = Model(proto, origin, input_shapes=_input_shapes(opened, models))
     inputs = frozenset(files_with_weights(model, samples)).union(*(spec.files for spec in (*opened, ranges) if spec))
     with protecting(inputs):
         check_writable([output])
     kept, tested, source = _samples(original, [ranges] if ranges else opened, samples)
+    for prop in ranges.compiled.properties if ranges else ():
+        places = element_order("input", prop.signature.of_run(0).inputs, original.input_ports, origin, False)
+        _require_model_order(prop, bool((np.diff(places) > 0).all()))
 
-    candidate, rounds, seconds = original.proto, 0, _FIRST_PROOF_SECONDS
+    candidate, rounds, seconds = proto, 0, _FIRST_PROOF_SECONDS
     order, reports = list(range(len(opened))), dict[int, Report]()
     trainer: Trainer | None = None
 
@@ -115,14 +121,15 @@ def run_repair(
             assert trainer
             order.sort(key=lambda place: place not in reports or reports[place].certified)
             seconds *= _PROOF_GROWTH if any(report.outcome == "timeout" for report in reports.values()) else 1
-            candidate, rounds = with_weights(original.proto, trainer.weights), rounds + 1
+            candidate, rounds = with_weights(proto, trainer.weights), rounds + 1
 
     changes, compiled = None, [spec.compiled for spec in opened]
     if is_done:
         with protecting(inputs):
             write_atomically({output: candidate.SerializeToString()})
         regions = region_boxes(compiled, len(tested))
-        changes = compare(original.net, Model(candidate, str(output)).net, tested, source, decision, regions)
+        repaired = Model(candidate, str(output), input_shapes=original.input_shapes)
+        changes = compare(original.net, repaired.net, tested, source, decision, regions)
     joined = Report.joined([reports[place] for place in sorted(reports)], inputs | {InputFile.at(output)})
     signature = compiled[0].properties[0].signature
     return RepairReport(is_done, output, joined, changes, rounds, deadline.elapsed, decision, signature)
@@ -133,12 +140,12 @@ def _show(shown: tqdm[Any], stage: str) -> None:
     shown.update(0)
 
 
-def _opened(spec: AnySpec, model: Model, *, needs_property: bool = True) -> Specification:
+def _opened(spec: AnySpec, model: onnx.ModelProto, *, needs_property: bool = True) -> Specification:
     if isinstance(spec, Specification):
         return spec
     if not isinstance(spec, Compilable):
         return read_spec(spec, needs_property=needs_property)
-    opened = Specification(spec.compiled_for(model.proto), "", None)
+    opened = Specification(spec.compiled_for(model), "", None)
     opened.files = spec.files
     return opened
 
@@ -154,6 +161,25 @@ def _check_specs(specs: Sequence[Specification]) -> None:
                 prop.span,
                 hint,
             )
+
+
+def _input_shapes(specs: Sequence[Specification], models: Sequence[Models]) -> dict[str, Shape]:
+    """Those that every property feeds the model."""
+    found = []
+    for spec, own in zip(specs, models, strict=True):
+        for prop in spec.compiled.properties:
+            system = own.system(prop.signature)
+            _require_model_order(prop, system.is_in_model_order)
+            found += [model.input_shapes for model in system.models if isinstance(model, Model)]
+    if any(shapes != found[0] for shapes in found):
+        raise PropcError("the specs give the model inputs of different shapes", hint="repair one size at a time")
+    return found[0]
+
+
+def _require_model_order(prop: CompiledProperty, is_in_order: bool) -> None:
+    if not is_in_order:
+        message = "repair numbers samples and scores in the model's order, and the spec's declarations have another"
+        raise PropcError(message, prop.span, "declare the inputs and outputs in the model's order")
 
 
 def _samples(model: Model, specs: Sequence[Specification], given: Any) -> tuple[Array, Array, str]:

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from propc.checking import coverage
 from propc.compiler.compiled import CompiledProperty
-from propc.counterexample import Counterexample, plain
+from propc.counterexample import Counterexample
 from propc.reports.files import save
 from propc.reports.texts import requirement_texts
 from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.verdicts.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
 from propc.speclang.arguments import checks_arguments
 from propc.speclang.collector import collector_paused
-from propc.speclang.errors import PropcError
+from propc.speclang.errors import PropcError, plain
 from propc.speclang.files import InputFile, StrPath, protecting, write_atomically
 from propc.speclang.spec import Arithmetic, Spec
 
 if TYPE_CHECKING:
+    from propc.compiler.system import System
     from propc.runtime.outside.ask import SolverResult
 
 MOST_LISTED = 24  # Properties or requirements. Past this, the text gives counts and the first few.
@@ -234,6 +235,16 @@ class Report:
         kinds = dict.fromkeys((v.arithmetic, v.allowances) for prop in self.properties for v in prop._verdicts)
         return [coverage(arithmetic, allowances) for arithmetic, allowances in kinds if arithmetic]
 
+    @property
+    def scope(self) -> list[str]:
+        """Sentences on what the proofs leave out: other sizes of a symbolic axis, or what a module hides."""
+        return list(dict.fromkeys(sentence for system in self._proved_systems() for sentence in system.scope))
+
+    def _proved_systems(self) -> list[System]:
+        proved = (prop for prop in self.properties if any(verdict.arithmetic for verdict in prop._verdicts))
+        subjects = dict.fromkeys(prop.entry.subject for prop in proved)
+        return [subject.system for subject in subjects if subject]
+
     @checks_arguments()
     def save_certificate(self, path: StrPath) -> None:
         """For `propc.check`."""
@@ -278,4 +289,4 @@ class Report:
         counts = f"{tally(self.counts)} of {total} requirement(s)" if total else "nothing was decided"
         summary = f"{self.outcome}: {counts}, in {self.seconds:.2f} s."
         notes = [f"The checker accepted the proofs. They are {text}." for text in self.coverage]
-        return "\n\n".join([*blocks, "\n".join([*notes, summary])])
+        return "\n\n".join([*blocks, "\n".join([*notes, *map(plain, self.scope), summary])])

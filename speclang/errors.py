@@ -104,3 +104,10 @@ class Errors:
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     matches = get_close_matches(name, list(known), 1, cutoff)
     return f"did you mean `{matches[0]}`?" if matches else None
+
+
+def plain(text: str) -> str:
+    """A user's own words cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -188,7 +188,8 @@ class Printer:
                     partner = unpaired.pop((variable, _MIRRORED[operator]), None)
                     if partner:
                         low, high = (end, partner[1]) if operator == ">=" else (partner[1], end)
-                        if not _are_in_order([low], [high]):
+                        # Text without a limit is read again as a spec, which refuses a reversed range.
+                        if self.limit is None and not _are_in_order([low], [high]):
                             result.append(part)
                             continue
                         pinned = low == high and variable < FIRST_OUTPUT

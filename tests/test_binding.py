@@ -202,3 +202,12 @@ def test_a_query_whose_names_contradict_their_positions_is_refused(load):
     inputs = "(declare-input limit real [1]) (declare-input speed real [1])"
     with pytest.raises(propc.PropcError, match="by position"):
         propc.certify(load(query(inputs, "(assert (> Y[0] 0.0))")), DIFFERENCE)
+
+
+def test_repair_takes_a_symbolic_size_from_the_spec_and_refuses_another_order(load, tmp_path):
+    model = graph([("MatMul", "x w", "y")], {"x": [1, "seq", 2]}, {"w": [[1.0], [0.5]]})
+    spec = load("input x[3, 2] in [0, 1] output y[3] property p { require y <= 1.4 }")
+    assert propc.repair(spec, model, tmp_path / "fixed.onnx", timeout=120).repaired
+    assert run(tmp_path / "fixed.onnx", x=np.ones((1, 3, 2))).max() <= 1.4
+    with pytest.raises(propc.PropcError, match="model's order"):
+        propc.repair(BINDING / "names.prop", BINDING / "names.onnx", tmp_path / "other.onnx")

@@ -172,5 +172,5 @@ def test_every_form_says_what_the_proofs_cover(load, tmp_path):
     assert "real-only" in report.coverage[0]
     assert json.loads((tmp_path / "r.json").read_text())["coverage"] == report.coverage
     passed = [case for case in ElementTree.parse(tmp_path / "r.xml").iter("testcase") if case.find("failure") is None]
-    assert passed and all(case.findtext("system-out").splitlines() == report.coverage for case in passed)
+    assert passed and all(case.findtext("system-out").splitlines() == report.coverage + report.scope for case in passed)
     assert all(text in Page((tmp_path / "r.html").read_text(encoding="utf-8")).text for text in report.coverage)

@@ -77,6 +77,7 @@ def _document(report: Report, repair: RepairReport | None, properties: Sequence[
         "outcome": report.outcome,
         "seconds": report.seconds,
         "coverage": report.coverage,
+        "scope": report.scope,
         "properties": properties,
         "repair": None if repair is None else _repair(repair),
     }

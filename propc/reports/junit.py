@@ -7,10 +7,10 @@ from functools import lru_cache
 from html import escape
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from propc.counterexample import plain
 from propc.report import PropertyReport, Report
 from propc.reports.templates import BLANK, template
 from propc.runtime.verdicts.outcomes import Outcome
+from propc.speclang.errors import plain
 
 
 def junit_xml(report: Report) -> str:
@@ -35,8 +35,8 @@ def _suites(report: Report) -> list[str]:
     for prop in report.properties:
         kind = prop.kind
         if kind not in templates:
-            coverage = replace(report, properties=(prop,)).coverage
-            templates[kind] = template(_suite(prop, coverage))
+            own = replace(report, properties=(prop,))
+            templates[kind] = template(_suite(prop, [*own.coverage, *own.scope]))
         name = _attribute(prop.name)
         blanks = [name]
         for text in prop.texts:

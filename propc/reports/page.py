@@ -8,13 +8,13 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from propc import __version__
-from propc.counterexample import plain
 from propc.report import PropertyReport, Report, tally
 from propc.reports.document import Json, describe, evidence_text, hashes_of
 from propc.reports.pictures import image_figures, map_figure
 from propc.reports.slices import PROOF_SECONDS, slice_of
 from propc.runtime.clock import Deadline
 from propc.runtime.verdicts.outcomes import WORST_FIRST
+from propc.speclang.errors import plain
 
 if TYPE_CHECKING:
     from propc.repair_report import RepairReport
@@ -46,6 +46,7 @@ def fragment(
         f"<h1>Verification report {_badge(report.outcome)}</h1>",
         _tag("p", f"Requirements: {summary}, in {report.seconds:.2f} s with propc {__version__}."),
         *(_tag("p", f"What the proofs cover: {text}.") for text in report.coverage),
+        *(_tag("p", sentence) for sentence in report.scope),
     ]
     if repair is not None:
         lines = [f"Repaired in {repair.seconds:.1f} s, and written to {repair.output}." if repair else str(repair)]

@@ -7,9 +7,9 @@ from html import escape
 import numpy as np
 from PIL import Image
 
-from propc.counterexample import plain
 from propc.report import PropertyReport
 from propc.reports.slices import Slice, nearest_root
+from propc.speclang.errors import plain
 from propc.speclang.numbers import Floats
 from propc.speclang.spec import Signature
 

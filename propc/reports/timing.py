@@ -29,7 +29,7 @@ class Form(NamedTuple):
     most_listed: float = math.inf  # Properties past this number add nothing to its cost.
 
 
-_TEXT_FORMS = Form(lambda report: (report.counts, report.coverage)), Form(str, MOST_LISTED)
+_TEXT_FORMS = Form(lambda report: (report.counts, report.coverage, report.scope)), Form(str, MOST_LISTED)
 
 
 class ReportTimer:

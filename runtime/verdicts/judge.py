@@ -43,7 +43,7 @@ class Judge(Sealed):
         self._statements = frozen(tuple(prop.statement for prop in spec.properties))
         self._ledgers: dict[Key, Ledger] = {}
         self._requirements: dict[Key, Requirements] = {}
-        self._replayed: dict[Progress, str] = {}  # With the reason why the replay forbids a proof, if it does.
+        self._replayed: dict[Progress, Witnesses | None] = {}  # None where no point was suspect.
         self._has_points: dict[Progress, bool] = {}
         models.require_types(spec)
         groups = [
@@ -139,19 +139,28 @@ class Judge(Sealed):
         self.replay([entry for entry, _ in proved if entry not in self._replayed])
         for entry, own in proved:
             for place, margin in enumerate(own):
-                if margin >= 0 and self._replayed[entry]:
-                    entry.settle(place, Verdict("unknown", reason=self._replayed[entry]))
-                elif margin >= 0:
-                    entry._certify(place, _certified(ledger.subject, entry.member, margin))
+                if margin >= 0:
+                    self._settle(entry, place, _certified(ledger.subject, entry.member, margin))
+
+    def _settle(self, entry: Progress, place: int, proved: Verdict) -> None:
+        """A counterexample outranks a proof: float32 can fail where the reals hold."""
+        replayed = self._replayed[entry]
+        if replayed and (witness := replayed.found.get(place)):
+            entry.settle(place, Verdict("violated", seen_margin=witness.margin, witness=witness))
+        elif replayed and replayed.saw_non_finite:
+            entry.settle(place, Verdict("unknown", reason=NOT_FINITE))
+        else:
+            entry._certify(place, proved)
 
     def objection(self, entry: Progress) -> str:
         """What its replay has found against a proof, if anything."""
-        if any(verdict.witness for verdict in entry.verdicts):
+        replayed = self._replayed.get(entry)
+        if replayed and replayed.found:
             return f"the model itself breaks `{entry.property.member_name(entry.member)}` at a point of its region"
-        return self._replayed.get(entry, "")
+        return NOT_FINITE if replayed and replayed.saw_non_finite else ""
 
     def replay(self, entries: Sequence[Progress]) -> None:
-        """For entries of one key. A counterexample outranks a proof: float32 can fail where the reals hold."""
+        """Run the models in the regions of `entries`, which have one key."""
         if not entries:
             return
         self.admit(entries)
@@ -163,17 +172,15 @@ class Judge(Sealed):
                 points[member].append(point)
             for entry in entries:
                 is_suspect = entry.member in points and self.has_points(entry)
-                self._replayed[entry] = self._examine(entry, np.array(points[entry.member])) if is_suspect else ""
+                self._replayed[entry] = self._examine(entry, np.array(points[entry.member])) if is_suspect else None
 
-    def _examine(self, entry: Progress, points: Floats) -> str:
-        """Replay `points` exactly. Returns why the requirements that they do not break cannot be certified either."""
+    def _examine(self, entry: Progress, points: Floats) -> Witnesses:
+        """Replay `points` in exact arithmetic."""
         problem = Problem(self.spec, entry.property.member(entry.member), self.models)
         witnesses = Witnesses(problem)
         for point in points:
             witnesses.replay(point, int(problem.nearest_boxes(point[None])[0]))
-        for place, witness in witnesses.found.items():
-            entry.settle(place, Verdict("violated", seen_margin=witness.margin, witness=witness))
-        return NOT_FINITE if witnesses.saw_non_finite else ""
+        return witnesses
 
 
 def _roots(claim: Claim, entries: Sequence[Progress]) -> Ints:
