@@ -7,9 +7,11 @@ The magnitude is the same computation on absolute values, so a sum that cancels 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +52,14 @@ class Enclosure:
         """How far from `value` the real result and a runtime's may be."""
         nu = self.roundings * _UNIT_ROUNDOFF
         return (nu + 2 * nu**2) * self.magnitude
+
+    @property
+    def ends(self) -> tuple[Floats, Floats]:
+        """The least and the most that the real result and a runtime's may be."""
+        radius = self.radius
+        lower = np.where(radius > 0, np.nextafter(self.value - radius, -np.inf), self.value)
+        upper = np.where(radius > 0, np.nextafter(self.value + radius, np.inf), self.value)
+        return lower, upper
 
     @property
     def error(self) -> WeightError | None:
@@ -132,6 +142,33 @@ def sum_of_products(operation: Callable[..., Array], *operands: Enclosure) -> En
     return _enclosure(value, magnitude, inherited + terms + len(operands))
 
 
+def matrix_product(
+    left: Enclosure, right: Enclosure, shift: Enclosure | None, alpha: Enclosure, beta: Enclosure
+) -> Enclosure:
+    """`alpha * left @ right + beta * shift`, as BLAS's GEMM."""
+    product = sum_of_products(np.matmul, left, right) * alpha
+    if shift is None:
+        return product
+    # A runtime may add the products to the shift one by one.
+    terms = left.value.shape[-1]
+    return product.rounded(terms) + (shift * beta).rounded(terms)
+
+
+def mean(add_up: Callable[[Array], Array], operand: Enclosure) -> Enclosure:
+    """Along the axes that `add_up` sums over."""
+    total = sum_of_products(add_up, operand)
+    count = operand.value.size // total.value.size
+    return total.rounded(count) / Enclosure.of(count)
+
+
+def progression(start: Enclosure, step: Enclosure, count: int) -> Enclosure:
+    """A runtime may multiply the step, or add it again and again."""
+    if not count:
+        return Enclosure.of(np.zeros(0))
+    terms = joined(lambda first, rest: np.append(first, np.full(count - 1, rest)), [start, step])
+    return sum_of_products(np.cumsum, terms)
+
+
 def selection(operation: Callable[..., Array], largest: Callable[..., Array], *operands: Enclosure) -> Enclosure:
     """For an `operation` that takes maxima or minima. `largest` gives the largest of the elements that it compares."""
     value = operation(*(operand.value for operand in operands))
@@ -141,6 +178,24 @@ def selection(operation: Callable[..., Array], largest: Callable[..., Array], *o
         *(operand.magnitude if operand.roundings else np.zeros(operand.value.shape) for operand in operands)
     )
     return _enclosure(value, np.maximum(errors, np.abs(value)), max(operand.roundings for operand in operands))
+
+
+def extremum(choose: np.ufunc, *operands: Enclosure) -> Enclosure:
+    """Element by element. `choose` is `np.maximum` or `np.minimum`."""
+    return selection(lambda *arrays: reduce(choose, arrays), lambda *arrays: reduce(np.maximum, arrays), *operands)
+
+
+def clipped(value: Enclosure, floor: Enclosure | None = None, ceiling: Enclosure | None = None) -> Enclosure:
+    raised = extremum(np.maximum, value, floor) if floor else value
+    return extremum(np.minimum, raised, ceiling) if ceiling else raised
+
+
+def decided(step: Callable[..., Array], *operands: Enclosure) -> Array:
+    """The result of a step function that is monotone in each operand, if no rounding can change it."""
+    first, *others = (step(*corner) for corner in itertools.product(*(operand.ends for operand in operands)))
+    if not all(np.array_equal(first, other) for other in others):
+        raise NoEnclosure("its result depends on how a constant is rounded")
+    return np.asarray(first)
 
 
 def joined(operation: Callable[..., Array], operands: Sequence[Enclosure]) -> Enclosure:

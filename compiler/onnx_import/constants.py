@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,11 +83,7 @@ def _gemm(
 ) -> Enclosure:
     left = left.moved(np.transpose) if transA else left
     right = right.moved(np.transpose) if transB else right
-    product = enclosure.sum_of_products(np.matmul, left, right) * Enclosure.of(alpha)
-    if shift is None:
-        return product
-    # A runtime may add the products to the shift one by one.
-    return product.rounded(len(right.value)) + (shift * Enclosure.of(beta)).rounded(len(right.value))
+    return enclosure.matrix_product(left, right, shift, Enclosure.of(alpha), Enclosure.of(beta))
 
 
 def _einsum(*operands: Enclosure, equation: str) -> Enclosure:
@@ -103,18 +99,6 @@ def _cumulative_sum(value: Enclosure, axis: Enclosure) -> Enclosure:
     return enclosure.sum_of_products(partial(np.cumsum, axis=int(axis.value.item())), value)
 
 
-def _extremum(choose: np.ufunc) -> Callable[..., Enclosure]:
-    def rule(*operands: Enclosure) -> Enclosure:
-        return enclosure.selection(lambda *a: reduce(choose, a), lambda *a: reduce(np.maximum, a), *operands)
-
-    return rule
-
-
-def _clip(value: Enclosure, floor: Enclosure | None = None, ceiling: Enclosure | None = None) -> Enclosure:
-    raised = _extremum(np.maximum)(value, floor) if floor else value
-    return _extremum(np.minimum)(raised, ceiling) if ceiling else raised
-
-
 def _dequantize(values: Enclosure, scale: Enclosure, zero: Enclosure | None = None, *, axis: int = 1) -> Enclosure:
     def along_axis(array: Array) -> Array:
         rank = values.value.ndim
@@ -124,12 +108,8 @@ def _dequantize(values: Enclosure, scale: Enclosure, zero: Enclosure | None = No
 
 
 def _range(start: Enclosure, limit: Enclosure, step: Enclosure) -> Enclosure:
-    """A runtime may multiply the step, or add it again and again."""
     count = max(0, int(np.ceil((limit.value - start.value) / step.value)))
-    if not count:
-        return Enclosure.of(np.zeros(0))
-    terms = enclosure.joined(lambda first, rest: np.append(first, np.full(count - 1, rest)), [start, step])
-    return enclosure.sum_of_products(np.cumsum, terms)
+    return enclosure.progression(start, step, count)
 
 
 _Along = Callable[..., Callable[[Array], Array]]  # Gives a NumPy reduction its axes.
@@ -155,25 +135,20 @@ def _total(value: Enclosure, along: _Along) -> Enclosure:
     return enclosure.sum_of_products(along(np.sum), value)
 
 
-def _mean(value: Enclosure, along: _Along) -> Enclosure:
-    total = _total(value, along)
-    return total.rounded(value.value.size // total.value.size) / Enclosure.of(value.value.size // total.value.size)
-
-
 _ENCLOSURES: dict[str, Callable[..., Enclosure]] = {
     **{name.capitalize(): partial(enclosure.apply, name) for name in enclosure.FUNCTIONS},
     "Add": Enclosure.__add__,
     "Cast": _cast,
     "CastLike": _cast,
-    "Clip": _clip,
+    "Clip": enclosure.clipped,
     "CumSum": _cumulative_sum,
     "DequantizeLinear": _dequantize,
     "Div": Enclosure.__truediv__,
     "Einsum": _einsum,
     "Gemm": _gemm,
     "MatMul": partial(enclosure.sum_of_products, np.matmul),
-    "Max": _extremum(np.maximum),
-    "Min": _extremum(np.minimum),
+    "Max": partial(enclosure.extremum, np.maximum),
+    "Min": partial(enclosure.extremum, np.minimum),
     "Mul": Enclosure.__mul__,
     "Neg": Enclosure.__neg__,
     "Pow": enclosure.power,
@@ -181,7 +156,7 @@ _ENCLOSURES: dict[str, Callable[..., Enclosure]] = {
     "ReduceL1": _reduction(lambda value, along: _total(enclosure.apply("abs", value), along)),
     "ReduceL2": _reduction(lambda value, along: enclosure.apply("sqrt", _total(value * value, along))),
     "ReduceMax": _reduction(lambda value, along: enclosure.selection(along(np.max), along(np.max), value)),
-    "ReduceMean": _reduction(_mean),
+    "ReduceMean": _reduction(lambda value, along: enclosure.mean(along(np.sum), value)),
     "ReduceMin": _reduction(lambda value, along: enclosure.selection(along(np.min), along(np.max), value)),
     "ReduceSum": _reduction(_total),
     "ReduceSumSquare": _reduction(lambda value, along: _total(value * value, along)),
