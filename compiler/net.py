@@ -185,11 +185,15 @@ def product_weights(runs: Sequence[Mapping[str, T]]) -> Mapping[str, T]:
 
 
 def _shifted(node: Node, by: int, prefix: str) -> Node:
+    return renumbered(with_weight_names(node, lambda name: prefix + name), lambda source: source + by)
+
+
+def with_weight_names(node: Node, rename: Callable[[str], str]) -> Node:
     if isinstance(node, Constant | Dense | Conv | Scale):
-        node = replace(node, weight=prefix + node.weight)
+        node = replace(node, weight=rename(node.weight))
     if isinstance(node, Dense | Conv) and node.bias:
-        node = replace(node, bias=prefix + node.bias)
-    return renumbered(node, lambda source: source + by)
+        node = replace(node, bias=rename(node.bias))
+    return node
 
 
 def renumbered(node: Node, place: Callable[[int], int]) -> Node:
