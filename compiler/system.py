@@ -102,9 +102,9 @@ class ModelFile:
         if "torch" in sys.modules and isinstance(self._source, sys.modules["torch"].nn.Module):
             from propc.compiler.torch_model import TorchModel, sample_shapes
 
-            candidates = sample_shapes(signature, self._input_shape)
-            key: Hashable = hidden, tuple(candidates)
-            opener = partial(TorchModel, self._source, candidates, hidden)
+            candidates = sample_shapes(self._source, signature, self._input_shape)
+            key: Hashable = hidden, tuple(candidates), signature.output_size
+            opener = partial(TorchModel, self._source, candidates, hidden, signature.output_size)
         else:
             proto, origin = self._graph
             shapes = fed_shapes(proto.graph, signature, self._input_shape, origin)

@@ -1,111 +1,115 @@
 """A user's torch module: run as it is, and captured as a `Net` that shares its parameters."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from propc.compiler.binding import Port
-from propc.compiler.capture.rules import numbers_of
-from propc.compiler.capture.tracer import Tracer
-from propc.compiler.capture.weights import Cast, Recipe
-from propc.compiler.net import Net, Node
+from propc.compiler.capture import readings
+from propc.compiler.capture.arguments import Caller, Shapes, sample_shapes
+from propc.compiler.capture.constants import Constants
+from propc.compiler.capture.graph import Bench, Graph, have_same_nodes
+from propc.compiler.capture.refusals import HINT, Unsupported
+from propc.compiler.capture.running import evaluating, running
+from propc.compiler.capture.shipping import shipped_graph
+from propc.compiler.capture.state import Snapshot
+from propc.compiler.capture.weights import Cast, Recipes
+from propc.compiler.enclosure import NoEnclosure
+from propc.compiler.net import Net, NoRule
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.numbers import Array, Floats, FloatType
-from propc.speclang.spec import Signature
 
-Shapes = tuple[tuple[int, ...], ...]  # One for each argument of `forward`, with the batch axis.
-
-
-def sample_shapes(signature: Signature, input_shape: Sequence[int] | None) -> list[Shapes]:
-    """The ways in which a module might take the declared inputs, likeliest first."""
-    if input_shape is not None:
-        return [((1, *input_shape),)]
-    own = tuple((1, *(tensor.shape or (1,))) for tensor in signature.inputs)
-    joined, unbatched = ((1, signature.input_size),), tuple(shape[1:] for shape in own)
-    return list(dict.fromkeys([joined, own] if own[1:] else [own, unbatched, joined]))
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Without `DistributedDataParallel` or `torch.compile` around it."""
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(module.module)
-    return unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module  # type: ignore[arg-type]
-
-
-@contextmanager
-def evaluating(*modules: nn.Module) -> Iterator[None]:
-    """Eval mode, and afterwards each submodule's own mode again."""
-    modes = {child: child.training for module in modules for child in module.modules()}
-    try:
-        for module in modules:
-            module.eval()
-        yield
-    finally:
-        for child, mode in modes.items():
-            if child.training != mode:
-                child.train(mode)
+__all__ = ["TorchModel", "evaluating", "sample_shapes"]
 
 
 class TorchModel:
-    """`hidden` names submodules, whose results then follow the module's own outputs."""
+    """`hidden` names submodules, whose results then follow the module's own outputs.
 
-    def __init__(self, module: nn.Module, candidates: Sequence[Shapes], hidden: Sequence[str] = ()) -> None:
-        self.module, self._hidden = unwrapped(module), hidden
-        self.origin = f"the module {type(self.module).__name__}"
-        children = dict(self.module.named_modules())
-        if any(isinstance(child, torch.jit.ScriptModule) for child in children.values()):
-            raise PropcError(f"{self.origin} is or holds TorchScript", hint="pass the module that it was made from")
-        for name in set(hidden) - children.keys():
-            raise PropcError(f"{self.origin} has no submodule `{name}`", hint=did_you_mean(name, children))
-        tensors = (
-            (owner, name, tensor)
-            for kind in (nn.Module.named_parameters, nn.Module.named_buffers)
-            for owner in children.values()
-            for name, tensor in kind(owner, recurse=False)
-        )
-        self._first = next(((owner, name) for owner, name, tensor in tensors if tensor.is_floating_point()), None)
-        self.shapes = self._fitting(candidates)
-        self.input_sizes = list(map(math.prod, self.shapes))
-        self.input_ports = [Port("", shape) for shape in self.shapes]
+    `candidates` are the ways in which the module might take its inputs. `output_size` helps to choose among them.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        candidates: Sequence[Shapes],
+        hidden: Sequence[str] = (),
+        output_size: int | None = None,
+    ) -> None:
+        self.module = module
+        self.origin = f"the module {type(module).__name__}"
+        self._hidden = hidden
+        self._check_parts()
+        self._first = _first_float(module)
         self._captured_as = self.like.dtype, self.like.device
-        # Whatever slips out of the tracer's sight becomes a constant, which then differs between two inputs.
-        nodes, recipes = self._trace(np.random.default_rng(0).normal(size=sum(self.input_sizes)))
-        self.nodes, self._recipes = self._trace(np.zeros(sum(self.input_sizes)))
-        with torch.no_grad():
-            same = len(nodes) == len(self.nodes) and all(
-                name in recipes and torch.equal(recipes[name](Cast()).nan_to_num(), own(Cast()).nan_to_num())
-                for name, own in self._recipes.items()
-            )
-        if not same:
-            hint = "build tensors from computed values with `torch.stack` or `torch.cat`, and keep no state"
-            raise PropcError(f"{self.origin} does something to its input that no torch operation shows", hint=hint)
+        submodules = [self._submodule(name) for name in hidden]
+        with running(module, self.like.device):
+            bench = Bench(module)
+            callers = [Caller(module, shapes, submodules) for shapes in candidates]
+            callers = readings.fitting(bench, callers, self.like, output_size)
+            self._caller = callers[0]
+            self._graph = bench.capture(self._caller, self._sample_inputs())
+            readings.require_one_reading(bench, callers, self.like)
+            self.input_ports = self._input_ports(bench)
+            self._recipes = Recipes(self._graph.weights)
+        self._calls_leave_marks = bench.calls_leave_marks
+        self.nodes = self._graph.nodes
+        self.shapes = tuple(self._caller.shapes)
+        self.input_sizes = [port.size for port in self.input_ports]
+        self.output_ports = self._graph.output_ports
+        self.output_sizes = [port.size for port in self.output_ports]
+        self.output_types = [str(dtype).removeprefix("torch.") for dtype in self._graph.output_types]
+        self.output_is_flat = len(self.output_ports[0].shape) == 2
 
-    def _trace(self, point: Floats) -> tuple[tuple[Node, ...], dict[str, Recipe]]:
-        with self._running():
-            inputs = self._inputs(point)
-            tracer = Tracer(self.module, inputs)
-            with tracer.recording():
-                outputs = self._outputs(inputs)
-            try:
-                numbers = [numbers_of(tracer.build, tracer.operand(output)) for output in outputs]
-            except NotImplementedError as reason:
-                raise tracer.refusal("return", reason) from None
-        self.output_is_flat, self.output_sizes = outputs[0].ndim == 2, [output.numel() for output in outputs]
-        self.output_ports = [Port("", tuple(output.shape)) for output in outputs]
-        self.output_types = [str(output.dtype).removeprefix("torch.") for output in outputs]
-        self._inexact, self._narrows = tracer.build.inexact, tracer.narrows
-        return tracer.build.finish(numbers)
+    def _check_parts(self) -> None:
+        children = list(self.module.modules())
+        if any(isinstance(child, torch.jit.ScriptModule) for child in children):
+            raise PropcError(f"{self.origin} is or holds TorchScript", hint="pass the module that it was made from")
+        for name, tensor in chain(self.module.named_parameters(), self.module.named_buffers()):
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise PropcError(f"{self.origin} has no values for `{name}` yet", hint="call or load the module first")
+        if any(type(child).train is not nn.Module.train for child in children):
+            snapshot = Snapshot(self.module)
+            with evaluating(self.module):
+                changes = snapshot.changed_data()
+            snapshot.restore()
+            if changes:
+                message = f"{self.origin} changes `{changes[0].name}` when it is put in eval mode"
+                raise Unsupported(message, hint="call its `eval()` first")
+
+    def _submodule(self, name: str) -> nn.Module:
+        """The name may leave out the wrappers around the whole model, such as the `module.` of `DataParallel`."""
+        inner = self.module
+        while True:
+            named: dict[str, nn.Module] = dict(inner.named_modules())
+            if name in named:
+                return named[name]
+            wrapped = [child for key, child in inner.named_children() if key in ("module", "_orig_mod")]
+            if not wrapped:
+                raise PropcError(f"{self.origin} has no submodule `{name}`", hint=did_you_mean(name, named))
+            inner = wrapped[0]
+
+    def _sample_inputs(self) -> list[Tensor]:
+        return self._caller.inputs(readings.sample_points(self._caller.size)[0], self.like)
+
+    def _input_ports(self, bench: Bench) -> list[Port]:
+        """The names of a wrapped module's parameters hold only if the wrapper passes its arguments on as they are."""
+        caller = self._caller
+        if caller.named_by is self.module or bench.run(partial(caller.passes_inputs_on, self._sample_inputs())):
+            return caller.ports
+        if not caller.binds_by_name:
+            return [Port("", shape) for shape in caller.shapes]
+        problem = f"{self.origin} takes `*args` and changes them, so it is not clear which input is which"
+        raise Unsupported(problem, hint="name the parameters of its `forward`")
 
     @property
     def scope(self) -> str:
         """A sentence on what a verdict on this model leaves out."""
-        shapes = " and ".join(str(list(shape)) for shape in self.shapes)
+        shapes = readings.described(self._caller)
         return f"The proofs are about the graph captured from {self.origin}, in eval mode on inputs of shape {shapes}."
 
     @property
@@ -120,8 +124,8 @@ class TorchModel:
     def weights(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
         """Computed from the parameters as they are now, so gradients reach them."""
         now = self.like.dtype, self.like.device
-        cast = Cast(dtype, device, own=None if now == self._captured_as else Cast(*now, keeps_integers=True))
-        return {name: recipe(cast) for name, recipe in self._recipes.items()}
+        to_module = Cast() if now == self._captured_as else Cast(*now, keeps_integers=True)
+        return self._recipes.compute(Cast(dtype, device), to_module)
 
     def check_certifiable(self) -> None:
         if self.like.dtype not in (torch.float32, torch.float64):
@@ -129,49 +133,61 @@ class TorchModel:
 
     @cached_property
     def net(self) -> Net:
-        """A snapshot, for proofs."""
+        """A snapshot of the module as it is now, for proofs. Raises `NoRule` if a weight has no enclosure."""
         self.check_certifiable()
-        with torch.no_grad():
-            weights = {name: w.numpy().copy() for name, w in self.weights(torch.float64, torch.device("cpu")).items()}
-        if not all(np.isfinite(weight).all() for weight in weights.values()):
+        with running(self.module, self.like.device), np.errstate(all="ignore"):
+            # Its hooks, attributes and indices may have changed too, and only a capture reads those.
+            bench = Bench(self.module)
+            readings.fitting(bench, [self._caller], self.like, None)
+            graph = bench.capture(self._caller, self._sample_inputs())
+            if not have_same_nodes(graph, self._graph):
+                raise PropcError(f"{self.origin} has changed since it was captured", hint="certify it again")
+            try:
+                return self._folded(graph)
+            except NoEnclosure as reason:
+                refusal = NoRule(self.origin, f"there is no bound rule for the constant from {reason}")
+                refusal.hint = HINT
+                raise refusal from None
+
+    def _folded(self, graph: Graph) -> Net:
+        constants = Constants([*graph.weights.values(), *(decision.weight for decision in graph.decisions)])
+        for decision in graph.decisions:
+            if decision.must_be_exact and not constants.is_exact(decision.weight):
+                raise NoEnclosure(f"{decision.operation}: Python code reads a value that is the result of rounding")
+        is_float32 = self.dtype == np.float32 or graph.computes_in_float32 or constants.rounds_in_float32
+        folded = constants.in_type(graph.weights, torch.float32 if is_float32 else torch.float64)
+        if not all(weight.as_run.isfinite().all() for weight in folded.values()):
             raise PropcError(f"{self.origin} has a weight that is not finite")
-        return Net(self.nodes, weights, np.float32 if self._narrows else self.dtype, self._inexact)
+        values = {name: np.array(weight.value, order="C") for name, weight in folded.items()}
+        errors = {name: weight.inexact.error for name, weight in folded.items() if weight.inexact}
+        inexact = {name: error for name, error in errors.items() if error}
+        return Net(self.nodes, values, np.float32 if is_float32 else np.float64, inexact)
 
     def run(self, point: Array) -> Floats:
-        with self._running():
-            outputs = self._outputs(self._inputs(point))
-        return torch.cat([output.flatten().cpu().double() for output in outputs]).numpy()
+        """The flat outputs of the user's own object for one flat input."""
+        return readings.flat_outputs(self._call(self._caller.inputs(point, self.like)))
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        plain_precision = torch.autocast(self.like.device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), plain_precision, evaluating(self.module):
-            yield
+    def _call(self, inputs: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
+        with running(self.module, self.like.device):
+            if self._calls_leave_marks:
+                return Bench(self.module).run(partial(self._caller.call, inputs))
+            return self._caller.call(inputs)
 
-    def _fitting(self, candidates: Sequence[Shapes]) -> Shapes:
-        failures = []
-        for self.shapes in candidates:
-            try:
-                self.run(np.zeros(sum(map(math.prod, self.shapes))))
-            except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-                failures.append(error)
-            else:
-                return self.shapes
-        shapes = " and ".join(str(list(shape)) for shape in candidates[0])
-        message = f"{self.origin} fails on an input of shape {shapes}: {failures[0]}"
-        raise PropcError(message, hint="`input_shape` gives the shape of one sample") from failures[0]
+    def to_onnx(self) -> onnx.ModelProto:
+        """`net` as a graph whose execution the proofs cover. Raises unless it matches the module."""
 
-    def _inputs(self, point: Array) -> list[Tensor]:
-        parts = np.split(point, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]], dtype=np.int64))
-        return [torch.tensor(part.reshape(shape)).to(self.like) for part, shape in zip(parts, self.shapes, strict=True)]
+        def run_batch(inputs: Sequence[Array]) -> list[Array]:
+            outputs = self._call([torch.tensor(array).to(self.like) for array in inputs])
+            return [output.detach().cpu().numpy() for _, output in outputs]
 
-    def _outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        seen: dict[str, list[Tensor]] = {name: [] for name in self._hidden}
-        with ExitStack() as stack:
-            for name, results in seen.items():
-                hook = lambda _, __, result, results=results: results.append(result.clone())  # noqa: E731
-                stack.enter_context(self.module.get_submodule(name).register_forward_hook(hook))
-            outputs = tree_leaves(self.module(*inputs))
-        if not all(isinstance(output, Tensor) for output in outputs) or any(len(r) != 1 for r in seen.values()):
-            raise PropcError(f"{self.origin} must return tensors, and call each hidden submodule once")
-        return [*outputs, *(seen[name][0] for name in self._hidden)]
+        return shipped_graph(self, self._hidden, run_batch)
+
+
+def _first_float(module: nn.Module) -> tuple[nn.Module, str] | None:
+    """The owner and the name of the first parameter, or else buffer, that holds floats."""
+    for named_tensors in (nn.Module.named_parameters, nn.Module.named_buffers):
+        for owner in module.modules():
+            for name, tensor in named_tensors(owner, recurse=False):
+                if tensor.is_floating_point():
+                    return owner, name
+    return None

@@ -6,6 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import propc
+from propc.compiler.torch_model import TorchModel
+
 
 class Function(nn.Module):
     def __init__(self, function, **parts):
@@ -126,3 +129,34 @@ def build(name, seed=0):
     torch.manual_seed(seed)
     module, shape = MODULES[name]()
     return module.double(), shape
+
+
+def capture(module, *shapes):
+    """With a batch axis before each of the `shapes`, which default to one vector of two."""
+    return TorchModel(module, [tuple((1, *shape) for shape in shapes or [(2,)])])
+
+
+def average():
+    """The mean of two inputs, so at most 1 on the unit square."""
+    layer = nn.Linear(2, 1)
+    layer.weight.data.fill_(0.5)
+    layer.bias.data.zero_()
+    return layer
+
+
+def bump(x):
+    """5 where the first input is 0.3, and 0 at the middle and the corners of the unit square."""
+    return 100 * torch.relu(0.05 - (x[:, :1] - 0.3).abs())
+
+
+def average_plus(term, **parts):
+    return Function(lambda self, x: self.average(x) + term(self, x), average=average(), **parts)
+
+
+def at_most(limit):
+    """A spec for a module from the unit square to one output."""
+    return propc.PropertySpec("p", propc.Outputs()[0] <= limit, propc.Box([0, 0], [1, 1]))
+
+
+def is_certified(module, limit):
+    return propc.certify(at_most(limit), module, attack=False, timeout=60).certified

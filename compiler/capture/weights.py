@@ -1,23 +1,127 @@
-"""Recipes for the tensors of a module that do not depend on its input."""
+"""The tensors of a module that do not depend on its input, as expressions in its parameters.
+
+Training evaluates them in torch, so that gradients reach the parameters. Proofs enclose them; see `constants.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+
+from propc.compiler.capture.operators import Operator, leaves, replaced
+from propc.compiler.enclosure import Enclosure
+from propc.speclang.numbers import Array
+
+
+class Weight:
+    """It `is_live` if it depends on a parameter or a buffer, and so changes as the module trains."""
+
+    def __init__(self, shape: Sequence[int], operands: Sequence[Weight] = ()) -> None:
+        self.shape = tuple(shape)
+        self.operands = operands
+        self.is_live: bool = any(operand.is_live for operand in operands)
+
+
+class Stored(Weight):
+    """A parameter or a buffer. It is looked up on every use."""
+
+    def __init__(self, owner: nn.Module, name: str, shape: Sequence[int]) -> None:
+        super().__init__(shape)
+        self.owner = owner
+        self.name = name
+        self.is_live = True
+
+
+class Literal(Weight):
+    """Any other tensor that the module has, as it was when captured. A Python number is one in float64."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.shape)
+        self.tensor = tensor
+
+    @staticmethod
+    def of(numbers: Array | float) -> Literal:
+        return Literal(torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An operator, with a `Weight` for each tensor among its arguments."""
+
+    operator: Operator
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    place: str = ""  # In the module, for messages.
+    is_view: bool = False
+
+
+class Derived(Weight):
+    """One of the results of an operator that the module applies to other weights."""
+
+    def __init__(self, call: Call, shape: Sequence[int], result: int = 0) -> None:
+        super().__init__(shape, list(leaves((call.args, call.kwargs), Weight)))
+        self.call = call
+        self.result = result
+        self._is_transpose = call.operator is torch.ops.aten.t.default
+        self._is_in_place = call.operator._schema.is_mutable
+
+    def compute(self, value_of: Callable[[Weight], Tensor]) -> Tensor:
+        if self._is_transpose:  # Every linear layer does this, so it skips the general route.
+            return value_of(self.operands[0]).t()
+        args, kwargs = replaced((self.call.args, self.call.kwargs), Weight, value_of)
+        if self._is_in_place:
+            args = (args[0].clone(), *args[1:])
+        result: Tensor = list(leaves(self.call.operator(*args, **kwargs)))[self.result]
+        return result
+
+
+class Moved(Weight):
+    """Another weight, in the arrangement that a node needs."""
+
+    def __init__(self, source: Weight, move: Callable[[Tensor], Tensor], shape: Sequence[int]) -> None:
+        super().__init__(shape, [source])
+        self.move = move
+
+
+class Lowered(Weight):
+    """A weight that the module never holds and a node needs, such as the reciprocal of a divisor."""
+
+    def __init__(
+        self,
+        name: str,
+        operands: Sequence[Weight],
+        compute: Callable[..., Tensor],
+        enclose: Callable[..., Enclosure],
+    ) -> None:
+        super().__init__(operands[0].shape, operands)
+        self.name = name  # Of the operator that is lowered, for messages.
+        self.compute = compute
+        self.enclose = enclose
+
+
+def in_order(weights: Iterable[Weight]) -> list[Weight]:
+    """With all that they depend on, each after its operands. A chain may be too long for recursion."""
+    ordered: dict[Weight, None] = {}
+    pending = list(weights)
+    while pending:
+        missing = [operand for operand in pending[-1].operands if operand not in ordered]
+        if missing:
+            pending += missing
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
 @dataclass(frozen=True, slots=True)
 class Cast:
-    """Brings a tensor to a type and a device. `own` does so for the module's, if it has moved since its capture."""
+    """Brings a tensor to a type and a device. With neither, it changes nothing."""
 
     dtype: torch.dtype | None = None
     device: torch.device | None = None
-    own: Cast | None = None
     keeps_integers: bool = False
 
     def __call__(self, tensor: Tensor) -> Tensor:
@@ -26,79 +130,39 @@ class Cast:
         return tensor.to(self.device, None if self.keeps_integers and not tensor.is_floating_point() else self.dtype)
 
 
-# Computes a weight from the module's parameters as they are now.
-Recipe = Callable[[Cast], Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class Rounded:
-    """A recipe for a weight that the module does not hold, and that takes `roundings` to work out."""
-
-    recipe: Recipe
-    roundings: int
-
-    def __call__(self, cast: Cast) -> Tensor:
-        return self.recipe(cast)
-
-
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+_UNCHANGED = Cast()
 
 
 class Recipes:
-    """A parameter or buffer is looked up on every use. Any other tensor is kept as it was when captured."""
+    """Computes named weights from the module's parameters as they are now."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._live: dict[int, tuple[Tensor, Recipe]] = {}  # Holding each tensor keeps its id its own.
-        self._owners: dict[int, tuple[Tensor, Recipe]] = {}
-        for owner in module.modules():
-            for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
-                if tensor.numel():
-                    self._live[id(tensor)] = self._owners[storage_of(tensor)] = tensor, _looking_up(owner, name)
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._weights = weights
+        self._fixed: dict[Weight, Tensor] = {}
+        self._steps: list[Weight] = []
+        for weight in in_order(weights.values()):
+            if isinstance(weight, Literal):
+                self._fixed[weight] = weight.tensor
+            elif isinstance(weight, Derived) and not weight.is_live:
+                self._fixed[weight] = weight.compute(self._fixed.__getitem__)
+            else:
+                self._steps.append(weight)
 
-    def is_live(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._live or (tensor.numel() > 0 and storage_of(tensor) in self._owners)
-
-    def of(self, tensor: Tensor) -> Recipe:
-        if id(tensor) in self._live:
-            return self._live[id(tensor)][1]
-        if self.is_live(tensor):  # Such as `weight.data`, which no operator announces.
-            whole, recipe = self._owners[storage_of(tensor)]
-            layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-            if layout == (whole.shape, whole.stride(), whole.storage_offset()):
-                return lambda cast: recipe(cast).detach()
-            raise NotImplementedError("it reads part of a parameter through `.data`")
-        kept = tensor.detach().clone()
-        return lambda cast: cast(kept)
-
-    def derive(self, operator: Callable[..., Any], arguments: Any, result: Any) -> None:
-        """Record that `result` is `operator(*arguments[0], **arguments[1])`."""
-        recipes = tree_map(lambda leaf: _Ingredient(self.of(leaf)) if isinstance(leaf, Tensor) else leaf, arguments)
-        for place, tensor in enumerate(tree_leaves(result)):
-            if isinstance(tensor, Tensor):
-                self._live[id(tensor)] = tensor, _applying(operator, recipes, place)
-                if tensor.numel():
-                    self._owners.setdefault(storage_of(tensor), self._live[id(tensor)])
+    def compute(self, cast: Cast = _UNCHANGED, to_module: Cast = _UNCHANGED) -> dict[str, Tensor]:
+        """`to_module` gives the module's type and device, if it has moved since its capture."""
+        values = dict(self._fixed)
+        for weight in self._steps:
+            if isinstance(weight, Stored):
+                values[weight] = getattr(weight.owner, weight.name)
+            elif isinstance(weight, Derived):
+                # In the module's own precision, or a threshold could come out differently.
+                values[weight] = weight.compute(lambda operand: to_module(values[operand]))
+            elif isinstance(weight, Moved):
+                values[weight] = weight.move(cast(values[weight.operands[0]]))
+            elif isinstance(weight, Lowered):
+                values[weight] = weight.compute(*(cast(values[operand]) for operand in weight.operands))
+        return {name: cast(values[weight]) for name, weight in self._weights.items()}
 
 
-class _Ingredient:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-
-def _looking_up(owner: nn.Module, name: str) -> Recipe:
-    return lambda cast: cast(getattr(owner, name))
-
-
-def _applying(operator: Callable[..., Any], recipes: Any, place: int) -> Recipe:
-    positional, named = recipes
-    if operator is torch.ops.aten.t.default:  # Every linear layer does this, so it skips the general route.
-        return lambda cast: positional[0].recipe(cast).t()
-
-    def recipe(cast: Cast) -> Tensor:
-        # In the module's own precision, or a threshold or a rounding could come out differently.
-        own = cast.own or (cast if cast.keeps_integers else Cast())
-        args, kwargs = tree_map(lambda i: i.recipe(own) if isinstance(i, _Ingredient) else i, (positional, named))
-        return cast(tree_leaves(operator(*args, **kwargs))[place])
-
-    return recipe
+def present_value(weight: Weight) -> Tensor:
+    return Recipes({"": weight}).compute()[""]

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from propc.compiler.binding import Port
 from propc.compiler.compiled import Case, CompiledProperty, CompiledSpec, Requirement
 from propc.compiler.fused import fuse, input_shape
 from propc.compiler.model import Model
+from propc.compiler.net_export import Interface, export_net
 from propc.compiler.passes import Simplifier
 from propc.compiler.readback import prove_head
 from propc.compiler.system import Models
 from propc.compiler.vnnlib_export import format_query
-from propc.runtime.outside.net_export import export_net
 from propc.speclang.formula import And
 from propc.speclang.spec import Run, Signature, Tensor
 
@@ -47,5 +48,7 @@ def pose(prop: CompiledProperty, models: Models, vnnlib_version: int) -> Questio
 def _exported(module: TorchModel) -> Model:
     shape, *others = module.shapes
     is_batched = not others and len(shape) > 1 and shape[0] == 1
+    inputs = [Port("input", shape if is_batched else (1, sum(module.input_sizes)))]
+    interface = Interface(inputs, np.float32, [Port("output", (1, sum(module.output_sizes)))], ["float32"], True)
     with np.errstate(over="ignore"):
-        return Model(export_net(module.net, shape[1:] if is_batched else (sum(module.input_sizes),)), module.origin)
+        return Model(export_net(module.net, interface, for_solvers=True), module.origin)

@@ -1,0 +1,167 @@
+"""Watches the Python side of a call of a module: the code that runs, and the functions that it calls."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from io import BytesIO, StringIO
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from propc.compiler.capture.operators import leaves
+from propc.compiler.capture.refusals import Refusals
+from propc.compiler.capture.state import Snapshot
+from propc.compiler.capture.traced import function_name
+
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "propc", "torch"}
+# These read the clock and files, and keep state, but none of it comes back to the caller.
+_BOOKKEEPING = ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings")
+
+_RANDOM, _CLOCK = "it is random", "it reads the clock"
+_OUTSIDE, _THREAD = "it asks the operating system", "it works with another thread or process"
+# The standard library's ways to a value from outside the call: by C module, or else by name or by Python module.
+_SOURCES = {
+    **dict.fromkeys(["_random", "_uuid", "_ssl", "urandom", "getrandom", "Generator.seed"], _RANDOM),
+    **dict.fromkeys(["time", "datetime.now", "datetime.utcnow", "datetime.today", "date.today"], _CLOCK),
+    **dict.fromkeys(["posix", "nt", "io", "_io", "_socket", "mmap", "resource", "select"], _OUTSIDE),
+    **dict.fromkeys(["concurrent", "multiprocessing", "subprocess", "_queue"], _THREAD),
+    **dict.fromkeys(["start_new_thread", "start_joinable_thread", "Queue.get", "Condition.wait"], _THREAD),
+}
+_HARMLESS = ("flush", "fspath", "sleep", "write", "_path_norm", "_path_split")
+
+
+@contextmanager
+def _profiling(hook: Any) -> Iterator[None]:
+    previous: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        if previous is None or callable(previous):
+            sys.setprofile(previous)
+        else:
+            previous.enable()  # That of cProfile.
+
+
+def unwatched() -> Any:
+    """For propc's own work in the midst of a call."""
+    return _profiling(None)
+
+
+class Watch(TorchFunctionMode):
+    """`steps` lists the functions that the call used and what it gave them, but no values of tensors."""
+
+    def __init__(self, snapshot: Snapshot, refusals: Refusals) -> None:
+        super().__init__()
+        self.steps: list[tuple[Any, ...]] = []
+        self.runs_compiled_code = False
+        self._snapshot = snapshot
+        self._refusals = refusals
+        self._codes: set[CodeType] = set()
+        self._tensors: dict[int, tuple[int, Tensor]] = {}  # In the order of their first appearance.
+        self._skipped: FrameType | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        was_collecting = gc.isenabled()
+        gc.disable()  # A finaliser would look like a part of the call.
+        try:
+            with self, _profiling(self._on_event):
+                yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function_name(func)
+        arguments = leaves((args, kwargs), (Tensor, bool, float, int, slice, str))
+        self.steps.append((name, *map(self._described, arguments)))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except Exception:
+            self.steps.append((name, "fails"))
+            raise
+        for tensor in leaves(result):
+            self._described(tensor)
+        return result
+
+    def _described(self, argument: Any) -> object:
+        if isinstance(argument, slice):
+            return tuple(map(self._described, (argument.start, argument.stop, argument.step)))
+        if not isinstance(argument, Tensor):
+            return repr(argument)
+        if type(argument) is nn.Parameter:
+            return "parameter", id(argument)
+        return self._tensors.setdefault(id(argument), (len(self._tensors), argument))[0]
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        """Python calls this for each call and return, also of functions that are written in C."""
+        try:
+            if self._skipped is not None:
+                if event == "return" and frame is self._skipped:
+                    self._skipped = None
+            elif event == "call":
+                if frame.f_code not in self._codes:
+                    self._on_new_code(frame)
+            elif event in ("c_call", "c_exception") and _package(frame) != "propc":
+                self._on_c_function(frame, function, has_failed=event == "c_exception")
+        except Exception as error:  # Python now stops the watch, so the call must not count even if it goes on.
+            raise self._refusals.add(frame.f_code.co_name, f"it cannot be watched: {error}") from None
+
+    def _on_new_code(self, frame: FrameType) -> None:
+        code, package = frame.f_code, _package(frame)
+        if package in _BOOKKEEPING:
+            self._skipped = frame
+            return
+        if code.co_name == "compile_wrapper" and package == "torch":
+            self._on_compiled_code(frame.f_locals.get("callback"))
+        else:
+            self._codes.add(code)
+        if package == "propc":
+            return
+        if _THREAD in (_SOURCES.get(package), _SOURCES.get(code.co_qualname)):
+            raise self._refusals.add(code.co_qualname, _THREAD)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self._snapshot.follow(code, None if package in _LIBRARIES else frame.f_globals)
+        if iterator := self._snapshot.used_iterator():
+            raise self._refusals.add(iterator, "it is an iterator, which keeps state that no torch operation shows")
+
+    def _on_compiled_code(self, backend: Any) -> None:
+        """Compiled code runs eagerly here, which is the same function only if the back end keeps it so."""
+        self.runs_compiled_code = True
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+        compiler = getattr(backend, "compiler_fn", backend)
+        if compiler and not str(getattr(compiler, "__module__", "")).startswith("torch"):
+            raise self._refusals.add("torch.compile", "its back end is not torch's own, and may change the function")
+
+    def _on_c_function(self, frame: FrameType, function: Any, has_failed: bool) -> None:
+        name, owner = function.__name__, getattr(function, "__self__", None)
+        is_users = _package(frame) not in _LIBRARIES
+        if has_failed:
+            if is_users or str(function.__module__).startswith("torch"):
+                self.steps.append((name, "fails"))
+            return
+        if is_users:
+            self.steps.append((name,))
+            self._snapshot.note_call(name)
+            if isinstance(owner, ContextVar) and name == "set":
+                raise self._refusals.add(name, "it keeps state in a context variable")
+        if name.startswith(_HARMLESS) or isinstance(owner, BytesIO | StringIO):
+            return
+        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+        modules = [function.__module__, *(base.__module__ for base in classes if name in vars(base))]
+        for source in (function.__qualname__, *modules):
+            if source in _SOURCES:
+                raise self._refusals.add(name, _SOURCES[source])
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
