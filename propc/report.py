@@ -24,6 +24,8 @@ from propc.speclang.files import InputFile, StrPath, protecting, write_atomicall
 from propc.speclang.spec import Arithmetic, Spec
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from propc.compiler.system import System
     from propc.runtime.outside.ask import SolverResult
 
@@ -254,6 +256,26 @@ class Report:
         content = dump_certificate([proof for ledger in ledgers if ledger for proof in ledger.proofs()])
         with protecting(self.inputs):
             write_atomically({Path(path): content})
+
+    @checks_arguments()
+    def save_graph(self, path: StrPath, module: Module | None = None) -> None:
+        """Writes, as ONNX, the graph that was captured from a torch module and that the proofs are about.
+
+        `module` says which, if the spec runs several.
+        """
+        from propc.compiler.torch_model import TorchModel
+
+        models = dict.fromkeys(model for system in self._proved_systems() for model in system.models)
+        captured = [model for model in models if isinstance(model, TorchModel)]
+        captured = [model for model in captured if module is None or model.module is module]
+        if not captured:
+            raise PropcError(f"the report has no proof about {'a torch module' if module is None else 'that module'}")
+        if len({id(model.module) for model in captured}) > 1:
+            raise PropcError("the proofs are about several modules", hint="pass the one to save as `module`")
+        # The graph with the most hidden outputs also has the module's own.
+        graph = max(captured, key=lambda model: len(model.output_ports)).to_onnx()
+        with protecting(self.inputs):
+            write_atomically({Path(path): graph.SerializeToString()})
 
     def to_dict(self) -> dict[str, Any]:
         """What the JSON file holds."""
