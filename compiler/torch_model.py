@@ -156,7 +156,7 @@ class TorchModel:
                 raise NoEnclosure(f"{decision.operation}: Python code reads a value that is the result of rounding")
         is_float32 = self.dtype == np.float32 or graph.computes_in_float32 or constants.rounds_in_float32
         folded = constants.in_type(graph.weights, torch.float32 if is_float32 else torch.float64)
-        if not all(weight.as_run.isfinite().all() for weight in folded.values()):
+        if not all(np.isfinite(weight.value).all() for weight in folded.values()):
             raise PropcError(f"{self.origin} has a weight that is not finite")
         values = {name: np.array(weight.value, order="C") for name, weight in folded.items()}
         errors = {name: weight.inexact.error for name, weight in folded.items() if weight.inexact}

@@ -17,7 +17,7 @@ from propc.reports.files import save
 from propc.reports.texts import requirement_texts
 from propc.runtime.checker.certificate import dump_certificate
 from propc.runtime.verdicts.outcomes import WORST_FIRST, Outcome, Progress, Verdict, worst
-from propc.speclang.arguments import checks_arguments
+from propc.speclang.arguments import MODULE, checks_arguments
 from propc.speclang.collector import collector_paused
 from propc.speclang.errors import PropcError, plain
 from propc.speclang.files import InputFile, StrPath, protecting, write_atomically
@@ -257,7 +257,7 @@ class Report:
         with protecting(self.inputs):
             write_atomically({Path(path): content})
 
-    @checks_arguments()
+    @checks_arguments(module=MODULE)
     def save_graph(self, path: StrPath, module: Module | None = None) -> None:
         """Writes, as ONNX, the graph that was captured from a torch module and that the proofs are about.
 

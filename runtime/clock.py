@@ -56,7 +56,7 @@ class Deadline:
     def run(self, job: Callable[[], None], *ticks: Callable[[], None]) -> None:
         """Run `job`, which should watch `passed`. If it overruns, leave it to stop by itself, and return.
 
-        `ticks` are called now and then while the job runs.
+        `ticks` are called now and then while the job runs, and once it has ended.
         """
         failures: list[BaseException] = []
 
@@ -70,8 +70,10 @@ class Deadline:
         thread = threading.Thread(target=copy_context().run, args=[guarded], name=_JOB_THREAD, daemon=True)
         thread.start()
         try:
-            while thread.is_alive() and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:
+            is_running = True
+            while is_running and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:
                 thread.join(min(left, _TICK_SECONDS))
+                is_running = thread.is_alive()
                 for tick in ticks:
                     tick()
         finally:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from modules import MODULES, Function, average, build, capture
+from modules import MODULES, Function, at_most, average, build, capture
 from torch import nn
 
 import propc
@@ -82,3 +82,34 @@ def test_the_graph_is_not_given_once_the_module_has_changed():
     module.bias.data += 1
     with pytest.raises(propc.PropcError, match="differs from the module"):
         model.to_onnx()
+
+
+def test_a_report_saves_the_graph_that_it_proved(tmp_path):
+    report = propc.certify(at_most(1.1), average())
+    assert "graph captured from the module Linear" in str(report)
+    report.save_graph(tmp_path / "average.onnx")
+    assert propc.certify(at_most(1.1), tmp_path / "average.onnx", attack=False).certified
+    assert propc.certify(at_most(0.9), tmp_path / "average.onnx").outcome == "violated"
+
+
+def test_a_report_without_a_proof_about_a_module_has_no_graph(tmp_path):
+    reports = propc.certify(at_most(0.9), average()), propc.certify(at_most(1.1), capture(average()).to_onnx())
+    for report in reports:
+        with pytest.raises(propc.PropcError, match="no proof about a torch module"):
+            report.save_graph(tmp_path / "average.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_of_two_modules_the_user_says_which_graph_to_save(load, tmp_path):
+    old, new = average(), average()
+    new.bias.data += 0.01
+    spec = load(
+        "input x[2] in [0, 1]\noutput y\n"
+        "property p { runs a of old, b of new\nassume a.x == b.x\nrequire abs(a.y - b.y) <= 0.1 }"
+    )
+    report = propc.certify(spec, {"old": old, "new": new})
+    with pytest.raises(propc.PropcError, match="several modules"):
+        report.save_graph(tmp_path / "new.onnx")
+    report.save_graph(tmp_path / "new.onnx", new)
+    (found,) = Session(onnx.load(tmp_path / "new.onnx"), "").run({"input": np.zeros((1, 2), np.float32)})
+    assert found.item() == pytest.approx(0.01)

@@ -61,8 +61,9 @@ def require_one_reading(bench: Bench, callers: Sequence[Caller], like: Tensor) -
         expected = _outputs(bench, chosen, point, like)
         for rival in rivals:
             found = _outputs(bench, rival, point, like)
-            tolerance = torch.finfo(like.dtype).eps ** 0.5 * np.abs(expected).max()
-            if found.shape != expected.shape or (np.abs(found - expected) > tolerance).any():
+            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            tolerance = torch.finfo(like.dtype).eps ** 0.5 * largest
+            if found.shape != expected.shape or not np.allclose(found, expected, 0, tolerance, equal_nan=True):
                 problem = f"{bench.origin} computes one function on {described(chosen)}"
                 hint = "let the module take a batch, and give the shape of one sample as `input_shape`"
                 raise PropcError(f"{problem} and another on {described(rival)}, and the spec fits both", hint=hint)
