@@ -120,7 +120,7 @@ class Watch(TorchFunctionMode):
         if package in _BOOKKEEPING:
             self._skipped = frame
             return
-        if code.co_name == "compile_wrapper" and package == "torch":
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "callback" in code.co_freevars:
             self._on_compiled_code(frame.f_locals.get("callback"))
         else:
             self._codes.add(code)
