@@ -35,11 +35,17 @@ class Port(NamedTuple):
         return f"`{self.name}` with the shape {list(self.shape)}" if self.name else f"the shape {list(self.shape)}"
 
 
-def declared_ports(tensors: Sequence[Tensor], names: Collection[str]) -> list[Port]:
-    """If a vector has a label that is among the model's `names`, each of its elements counts as a declaration."""
-    keys, ports = set(map(_key, names)), list[Port]()
+def declared_ports(tensors: Sequence[Tensor], names: Collection[str], sizes: Sequence[int] = ()) -> list[Port]:
+    """If a vector has a label that is among the model's `names`, each of its elements counts as a declaration.
+
+    It stays whole if it has the name of one of the model's tensors, and that tensor's size among `sizes`.
+    """
+    keys = set(map(_key, names))
+    wholes = set(zip(map(_key, names), sizes, strict=False))
+    ports = list[Port]()
     for tensor in tensors:
-        if len(names) > 1 and _key(tensor.name) not in keys and keys.intersection(map(_key, tensor.labels)):
+        has_named_label = len(names) > 1 and keys.intersection(map(_key, tensor.labels))
+        if has_named_label and (_key(tensor.name), tensor.size) not in wholes:
             ports += [Port(label, ()) for label in tensor.labels]
         else:
             ports.append(Port(tensor.name, tensor.shape))
@@ -69,7 +75,7 @@ def element_order(side: str, tensors: Sequence[Tensor], ports: Sequence[Port], o
     `side` is "input" or "output". Raises unless they fit, in one way only.
     """
     names = [port.name for port in ports]
-    declared = declared_ports(tensors, names)
+    declared = declared_ports(tensors, names, [port.size for port in ports])
     if _total(declared) != _total(ports):
         raise _size_error(side, declared, ports, origin)
     named = namesakes(declared, names)

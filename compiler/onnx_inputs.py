@@ -25,11 +25,15 @@ class GraphInput(NamedTuple):
     def least_shape(self) -> Shape:
         return tuple(axis if isinstance(axis, int) else 1 for axis in self.axes or ())
 
+    @property
+    def least_size(self) -> int:
+        return math.prod(self.least_shape)
+
     def shape_for(self, declared: Shape) -> Shape | None:
         """Its shape if it holds as many elements as `declared`. None if it cannot, or could in several ways."""
         if self.axes is None:
             return declared
-        share, rest = divmod(math.prod(declared), math.prod(self.least_shape))
+        share, rest = divmod(math.prod(declared), self.least_size)
         symbolic = [place for place, axis in enumerate(self.axes) if isinstance(axis, str)]
         if rest or share == 1:
             return None if rest else self.least_shape
@@ -70,14 +74,19 @@ def fed_shapes(
     """By name, in the graph's order. `signature` is that of one run. Sizes that do not fit are left to the binding."""
     fed = _fed_inputs(graph_inputs(graph), signature, origin)
     names = [value.name for value in fed]
-    declared = declared_ports(signature.inputs, names)
+    sizes = [value.least_size for value in fed]
     shapes = {value.name: value.least_shape for value in fed}
-    wanted = {0: tuple(input_shape)} if input_shape is not None and len(fed) == 1 else _declared_shapes(declared, names)
+    if input_shape is not None and len(fed) == 1:
+        wanted = {0: tuple(input_shape)}
+    elif signature.input_size == sum(sizes) and all(value.axes is not None for value in fed):
+        wanted = {}  # No axis has room to grow.
+    else:
+        wanted = _declared_shapes(declared_ports(signature.inputs, names, sizes), names)
     for place, shape in wanted.items():
         value = fed[place]
         symbolic = [axis for axis in value.axes or () if isinstance(axis, str)]
         found = value.shape_for(shape)
-        if found is None and len(symbolic) > 1 and not math.prod(shape) % math.prod(value.least_shape):
+        if found is None and len(symbolic) > 1 and not math.prod(shape) % value.least_size:
             message = f"the spec does not settle the symbolic axes {', '.join(symbolic)} of `{value.name}` in {origin}"
             raise PropcError(message, hint="declare the input with all of its axes")
         shapes[value.name] = value.least_shape if found is None else found
@@ -105,14 +114,18 @@ def _fed_inputs(inputs: Sequence[GraphInput], signature: Signature, origin: str)
             raise PropcError(f"input {place + 1} of the query is `initialized`, but {origin} has no initializer for it")
     inputs = [value for place, value in enumerate(inputs) if place not in kept]
     free = [value for value in inputs if not value.has_default]
-    if len(free) == len(inputs) or signature.input_size == sum(math.prod(value.least_shape) for value in free):
+    if len(free) == len(inputs):
         return free
     names = [value.name for value in inputs]
-    declared = declared_ports(signature.inputs, names)
-    is_one_each = [port.size for port in declared] == [math.prod(value.least_shape) for value in inputs]
+    sizes = [value.least_size for value in inputs]
+    declared = declared_ports(signature.inputs, names, sizes)
+    named = namesakes(declared, names)
+    names_a_default = any(inputs[k].has_default and declared[own].size == sizes[k] for k, own in named.items())
+    if not names_a_default and signature.input_size == sum(value.least_size for value in free):
+        return free
+    is_one_each = [port.size for port in declared] == sizes
     if is_one_each or (len(declared) == len(inputs) and signature.runs[0].is_vnnlib_network):
         return inputs
-    named = namesakes(declared, names)
     return [value for place, value in enumerate(inputs) if place in named or not value.has_default]
 
 

@@ -1,6 +1,7 @@
 """The compiled spec as versioned JSON, which every artifact carries so that it loads without its source."""
 
 import base64
+import hashlib
 import json
 from typing import Any
 
@@ -26,6 +27,22 @@ Json = dict[str, Any]
 
 
 def dump_spec(spec: CompiledSpec) -> str:
+    document = _document(spec)
+    if any(run.is_vnnlib_network for prop in spec.properties for run in prop.signature.runs):
+        document["vnnlib_networks"] = True
+    return _compact(document)
+
+
+def spec_hash(spec: CompiledSpec) -> str:
+    """Checkpoints hold it, so it must never change for the same spec."""
+    return hashlib.sha256(_compact(_document(spec)).encode()).hexdigest()
+
+
+def _compact(document: Json) -> str:
+    return json.dumps(document, separators=(",", ":"))
+
+
+def _document(spec: CompiledSpec) -> Json:
     cases = [case for prop in spec.properties for case in prop.cases]
     regions = {region: place for place, region in enumerate(dict.fromkeys(case.region for case in cases))}
     signatures = {id(prop.signature): prop.signature for prop in spec.properties}
@@ -34,7 +51,7 @@ def dump_spec(spec: CompiledSpec) -> str:
     numbering.add(formulas, lambda atom: (atom.margin, atom.strict))
     gates = numbering.gates()
     node = dict(zip(formulas, gates.roots, strict=True))
-    document = {
+    return {
         "version": FORMAT_VERSION,
         "arithmetic": spec.arithmetic,
         "models": spec.models,
@@ -56,7 +73,6 @@ def dump_spec(spec: CompiledSpec) -> str:
             for prop in spec.properties
         ],
     }
-    return json.dumps(document, separators=(",", ":"))
 
 
 def _dump_signature(signature: Signature) -> Json:
@@ -120,7 +136,8 @@ def _require(condition: object, what: str) -> None:
 
 def _load(document: Json) -> CompiledSpec:
     _require(document["arithmetic"] in (None, *ARITHMETICS) and document["properties"], "header")
-    signatures = dict(enumerate(map(_load_signature, document["signatures"])))
+    is_vnnlib = bool(document.get("vnnlib_networks"))
+    signatures = dict(enumerate(_load_signature(entry, is_vnnlib) for entry in document["signatures"]))
     numbered: dict[int, Formula] = {}
     for row in document["rows"]:
         _require(type(row["strict"]) is bool, "row")
@@ -168,8 +185,10 @@ def _validate(prop: CompiledProperty) -> None:
             _require(0 <= region.moving.variables.min() <= region.moving.variables.max() < inputs, "bounds")
 
 
-def _load_signature(entry: Json) -> Signature:
-    runs = tuple(Run(str(run["name"]), str(run["model"]), _text(run["isomorphic_to"])) for run in entry["runs"])
+def _load_signature(entry: Json, is_vnnlib: bool) -> Signature:
+    runs = tuple(
+        Run(str(run["name"]), str(run["model"]), _text(run["isomorphic_to"]), is_vnnlib) for run in entry["runs"]
+    )
     inputs, outputs = (tuple(map(_load_tensor, entry[side])) for side in ("inputs", "outputs"))
     for side in (inputs, outputs):
         order = [tensor.run for tensor in side]

@@ -299,5 +299,6 @@ def _files(model: ModelSources, options: Options) -> list[InputFile]:
     from propc.runtime.outside.solvers import parse_solver
 
     solver_words = () if options.solver is None else parse_solver(options.solver).words
-    others = [InputFile.at(word) for word in (options.cluster, *solver_words) if word]
+    option_values = [word.partition("=")[2] for word in solver_words]
+    others = [InputFile.at(word) for word in (options.cluster, *solver_words, *option_values) if word]
     return [*files_with_weights(model), *others]

@@ -1,6 +1,7 @@
 """Answers in the words of VNN-LIB solvers."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -10,6 +11,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from propc.api import Specification, load, run_search
+from propc.compiler.carrying import files_with_weights
 from propc.compiler.onnx_io import read_onnx
 from propc.report import Report
 from propc.runtime.clock import Deadline
@@ -119,7 +121,8 @@ def run_instance(onnx: str, vnnlib: str, result: Path, deadline: Deadline) -> Re
     try:
         instance = Instance.within(Path(), onnx, vnnlib, None)
     except PropcError:
-        write_atomically({result: b"error\n"})
+        with protecting(files_with_weights(vnnlib, *re.split("['\"]", onnx))):  # Whatever the list was meant to name.
+            write_atomically({result: b"error\n"})
         raise
     with protecting(instance.files):
         write_atomically({result: b"error\n"})

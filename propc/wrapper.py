@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from propc.compiler.compiled import CompiledSpec
-from propc.compiler.storage import dump_spec
+from propc.compiler.storage import spec_hash
 from propc.compiler.system import Models
 from propc.progress import bar
 from propc.properties import Compilable, PropertySpec
@@ -94,7 +93,7 @@ class PropertyModelWrapper:
         self._configuration = asdict(self._settings) | {
             "training_method": type(strategy),
             "training_options": asdict(strategy),
-            "properties": hashlib.sha256(dump_spec(compiled).encode()).hexdigest(),
+            "properties": spec_hash(compiled),
             "model": [(name, str(w.dtype), list(w.shape)) for name, w in weights.items() if isinstance(w, Tensor)],
             "task_loss": [task_loss, getattr(task_loss, "reduction", None)],
             "optimizer_func": [type(optimiser), getattr(optimizer_func, "keywords", {})],

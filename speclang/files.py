@@ -133,7 +133,7 @@ def _real(path: StrPath) -> Path:
 def _identity(path: Path) -> object:
     """The same for all names of a file, hard links included."""
     try:
-        status = path.stat()
+        status = _real(path).stat()
     except ValueError:  # No file can have this name.
         return path
     except OSError:
@@ -145,7 +145,7 @@ def _input_at(path: Path) -> Path | None:
     """The input that is the same file as `path`, if there is one."""
     inputs = _protected.get() or set()
     # The loops go over copies, since a job that overran its deadline may still be reading.
-    if path.exists():  # Otherwise there is nothing to lose, and no need to open models for their parts.
+    if _real(path).exists():  # Otherwise there is nothing to lose, and no need to open models for their parts.
         for whole in inputs.copy():
             if whole.find_parts:
                 inputs.update(map(InputFile, whole.find_parts(whole.path)))
@@ -178,7 +178,8 @@ def check_writable(outputs: Iterable[Path]) -> None:
             if path.exists() and not path.is_file():
                 raise PropcError(f"cannot write {path}: it is not a regular file")
             folder = _real(path).parent
-            if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            # `realpath` cancels `missing/..`, which the system does not.
+            if not (path.parent.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)):
                 raise PropcError(f"cannot write {path}: its folder is missing or read-only")
     check_distinct(paths)
 

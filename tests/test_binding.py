@@ -37,6 +37,7 @@ def test_inputs_bind_by_the_models_own_names():
         ("input x[limit, speed]", "x[speed]", "x[limit]"),
         ("input a input b", "a", "b"),
         ("input x[2]", "x[0]", "x[1]"),
+        ("input SPEED[limit, speed]", "SPEED[speed]", "SPEED[limit]"),
     ],
 )
 def test_each_way_to_name_an_input(load, declarations, speed, limit):
@@ -211,3 +212,30 @@ def test_repair_takes_a_symbolic_size_from_the_spec_and_refuses_another_order(lo
     assert run(tmp_path / "fixed.onnx", x=np.ones((1, 3, 2))).max() <= 1.4
     with pytest.raises(propc.PropcError, match="model's order"):
         propc.repair(BINDING / "names.prop", BINDING / "names.onnx", tmp_path / "other.onnx")
+
+
+def test_the_name_of_an_initialised_input_never_stands_for_another(load):
+    model = graph([("Sub", "a b", "s"), ("Mul", "s gain", "y")], {"a": [1], "b": [1], "gain": [1]}, {"gain": [1.0]})
+    spec = load("input a in [2, 3] input gain in [-1, 1] output y property p { require y >= 0.5 }")
+    with pytest.raises(propc.PropcError, match=r"declares 1 \+ 1 input value\(s\), but the model has 1 \+ 1 \+ 1"):
+        propc.certify(spec, model)
+
+
+def test_labels_bind_even_if_their_vector_has_an_outputs_name(load):
+    model = graph([("Identity", "s", "y"), ("Neg", "s", "x")], {"s": [1]}, outputs=["x", "y"])
+    spec = load("input s in [1, 2] output Y[y, x] property p { require Y[x] >= 0.5 }")
+    assert propc.certify(spec, model).outcome == "violated"
+
+
+def test_a_vector_may_span_batched_inputs_of_which_one_has_its_name(load):
+    model = graph([("Sub", "x h", "y")], {"x": ["N", 2], "h": ["N", 2]})
+    spec = load("input x[4] in [[2, 2, 0, 0], [3, 3, 1, 1]] output y[2] property p { require y >= 0.9 }")
+    assert propc.certify(spec, model, attack=False).certified
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".onnx"])
+def test_a_compiled_query_keeps_the_standards_rules(tmp_path, suffix):
+    query = propc.load(TYPES / "wrong_output_type.vnnlib")
+    query.save(tmp_path / f"query{suffix}")
+    with pytest.raises(propc.PropcError, match="returns float64"):
+        propc.certify(tmp_path / f"query{suffix}", TYPES / "out64.onnx")

@@ -67,6 +67,7 @@ WRITERS = {
     "suite list.csv -o OUT": ["list.csv", "q.vnnlib", "m.net", "weights"],
     "vnncomp m.net q.vnnlib OUT 20": ["q.vnnlib", "m.net", "weights"],
     "vnncomp [('f','m.net')] q.vnnlib OUT 20": ["m.net", "weights"],
+    "vnncomp [('f','m.net'),]] q.vnnlib OUT 20": ["q.vnnlib", "m.net", "weights"],
     f"repair {WITH_DATA} --samples samples.csv --domain range.prop -o OUT": [*SPEC_AND_MODEL, "range.prop"],
     f"repair {WITH_DATA} --samples samples.csv -o new.onnx --json OUT": ["samples.csv", "top.csv", "weights"],
     "leaves convert dump.json -o OUT": ["dump.json"],
@@ -78,7 +79,7 @@ WRITERS = {
 def test_a_command_refuses_to_replace_an_input_by_any_name_before_it_starts(command, victim):
     Path("symbolic").symlink_to(victim)
     Path("hard").hardlink_to(victim)
-    for name in (victim, "symbolic", "hard"):
+    for name in (victim, "symbolic", "hard", f"missing/../{victim}"):
         assert not assert_refused(command.replace("OUT", name), "the same file as the input").stdout
 
 
@@ -109,8 +110,9 @@ def test_the_weights_of_a_packed_or_linked_model_are_found():
         assert_refused(f"vnncomp {model} q.vnnlib weights 20", "the same file as the input")
 
 
-def test_a_solvers_script_is_an_input():
-    report = propc.certify("range.prop", "m.net", solver=f"'{sys.executable}' solver.py")
+@pytest.mark.parametrize("word", ["solver.py", "--config=solver.py"])
+def test_a_solvers_script_is_an_input(word):
+    report = propc.certify("range.prop", "m.net", solver=f"'{sys.executable}' {word}")
     with pytest.raises(propc.PropcError, match="the same file as the input"):
         report.save(json="solver.py")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -184,7 +184,7 @@ class DatasetCells:
     """Boxes that are made on demand, all under the formula of one target."""
 
     def __init__(self, target: Target, dataset: BoxDataset) -> None:
-        if not len(dataset) or not callable(getattr(dataset, "to_dict", None)):
+        if not (isinstance(dataset, Sized) and len(dataset) and callable(getattr(dataset, "to_dict", None))):
             raise PropcError("a property data set needs at least one box, and a `to_dict` that describes it")
         self.targets, self.dataset = [target], dataset
 

@@ -45,6 +45,8 @@ class Engine:
     def __post_init__(self) -> None:
         if self.name not in ("propc", "auto_lirpa"):
             raise PropcError(f"there is no engine `{self.name}`", hint="choose `propc` or `auto_lirpa`")
+        if not isinstance(self.options.get("optimize_bound_args", {}), Mapping):
+            raise PropcError("`optimize_bound_args` must be a dictionary")
         if not isinstance(self.slope_steps, int) or self.slope_steps < 0:
             raise PropcError(f"`iteration` must be a whole number, 0 or more, not {self.slope_steps!r}")
 
