@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -26,6 +26,7 @@ class Port(NamedTuple):
 
     name: str
     shape: Shape
+    groups: tuple[str, ...] = ()  # The keys of the dictionaries in which a module returns it.
 
     @property
     def size(self) -> int:
@@ -90,16 +91,29 @@ def element_order(side: str, tensors: Sequence[Tensor], ports: Sequence[Port], o
             raise PropcError(message, hint=f"{hint}; or give each the model's own name")
     ordered = [ports[place] for place in order]
     overlaps = _overlaps(declared, ordered)
-    for port, own in named.items():
-        if (own, order.index(port)) not in overlaps:
-            message = f"the spec declares {declared[own]} in another place than {origin} has {ports[port]}"
-            raise PropcError(message, hint="give it the model's size, or another name")
+    for own, places in _claimed_places(declared, ports, named).items():
+        if not any((own, order.index(port)) in overlaps for port in places):
+            message = f"the spec declares {declared[own]} in another place than {origin} has that name"
+            raise PropcError(message, hint="give it the model's size and place, or another name")
     for (own, place), common in overlaps.items():
         if common < min(declared[own].size, ordered[place].size):
             raise _size_error(side, declared, ordered, origin)
-        require_same_layout(declared[own], ordered[place], origin)
+        if not have_same_layout(declared[own], ordered[place]):
+            hint = "declare the model's own axes, in its order; "
+            hint += "you may join neighbouring axes and leave out those of size 1"
+            raise PropcError(f"the spec declares {declared[own]}, but {origin} has {ordered[place]}", hint=hint)
     starts = dict(zip(order, _starts(ordered), strict=False))
     return np.concatenate([np.zeros(0, np.int64), *(starts[k] + np.arange(port.size) for k, port in enumerate(ports))])
+
+
+def _claimed_places(declared: Sequence[Port], ports: Sequence[Port], named: dict[int, int]) -> dict[int, list[int]]:
+    """For each declaration that has a name of the model's, the tensors that go by it, alone or as a group."""
+    by_key = defaultdict(list)
+    for place, port in enumerate(ports):
+        for name in filter(None, (port.name, *port.groups)):
+            by_key[_key(name)].append(place)
+    claimed = {own: by_key[_key(port.name)] for own, port in enumerate(declared) if _key(port.name) in by_key}
+    return claimed | {own: [place] for place, own in named.items()}
 
 
 def _total(ports: Sequence[Port]) -> int:
@@ -140,8 +154,8 @@ def _overlaps(declared: Sequence[Port], ports: Sequence[Port]) -> dict[tuple[int
     return dict(zip(zip(*(own.tolist() for own in owners), strict=True), np.diff(cuts).tolist(), strict=True))
 
 
-def require_same_layout(declared: Port, port: Port, origin: str) -> None:
-    """Raises unless one shape is the other with some axes joined, apart from axes of size 1.
+def have_same_layout(declared: Port, port: Port) -> bool:
+    """Whether one shape is the other with some axes joined, apart from axes of size 1.
 
     If one of the two is only a part of the other, that part must be a slice along the first axes.
     """
@@ -153,8 +167,4 @@ def require_same_layout(declared: Port, port: Port, origin: str) -> None:
     ours, theirs = strides(declared.shape), strides(port.shape)
     small_ours, small_theirs = ({stride for stride in own if stride < common} for own in (ours, theirs))
     cuts_rows = any(common % stride and stride % common for stride in ours | theirs) and bool(small_ours)
-    if cuts_rows or not (small_ours <= small_theirs or small_theirs <= small_ours):
-        hint = (
-            "declare the model's own axes, in its order; you may join neighbouring axes and leave out those of size 1"
-        )
-        raise PropcError(f"the spec declares {declared}, but {origin} has {port}", hint=hint)
+    return not cuts_rows and (small_ours <= small_theirs or small_theirs <= small_ours)

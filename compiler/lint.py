@@ -35,10 +35,15 @@ class Finding:
         return f"{self.severity}: {self.diagnostic}"
 
 
-def emptiness(prop: CompiledProperty) -> PropcError | None:
-    """The error for a plain property whose region is proved empty."""
+def emptiness(prop: CompiledProperty, exactly: bool = False) -> PropcError | None:
+    """The error for a plain property whose region is empty. With `exactly`, only if that is proved."""
     region = prop.cases[0].region
-    if region.boxes and (region.condition is TRUE or can_hold(region.condition, region.boxes) is not False):
+    has_points = bool(region.boxes) and (region.condition is TRUE or can_hold(region.condition, region.boxes))
+    if has_points is None and not exactly:
+        from propc.compiler.float_feasibility import seems_empty
+
+        has_points = not seems_empty(region.condition, region.boxes)
+    if has_points is not False:
         return None
     hint = "no input meets both the declared ranges and the assumptions, so any model would pass"
     return PropcError(f"the region of `{prop.name}` is empty", prop.span, hint)

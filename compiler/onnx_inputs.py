@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import onnx
 
-from propc.compiler.binding import Port, Shape, declared_ports, namesakes
+from propc.compiler.binding import Port, Shape, declared_ports, have_same_layout, namesakes
 from propc.speclang.errors import PropcError
 from propc.speclang.spec import Signature, initialized_input
 
@@ -90,7 +90,15 @@ def fed_shapes(
             message = f"the spec does not settle the symbolic axes {', '.join(symbolic)} of `{value.name}` in {origin}"
             raise PropcError(message, hint="declare the input with all of its axes")
         shapes[value.name] = value.least_shape if found is None else found
+    if input_shape is not None and len(fed) == 1:
+        _require_fit(tuple(input_shape), Port(names[0], shapes[names[0]]), origin)
     return shapes
+
+
+def _require_fit(input_shape: Shape, port: Port, origin: str) -> None:
+    sample = Port("", input_shape)
+    if port.size not in (sample.size, sample.size * math.prod(port.shape[:1])) or not have_same_layout(sample, port):
+        raise PropcError(f"`input_shape` is {list(input_shape)}, but {origin} has {port}")
 
 
 def _declared_shapes(declared: Sequence[Port], names: Sequence[str]) -> dict[int, Shape]:

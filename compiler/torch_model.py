@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from propc.compiler.binding import Port
 from propc.compiler.capture import readings
-from propc.compiler.capture.arguments import Caller, Shapes, sample_shapes
+from propc.compiler.capture.arguments import Caller, Keys, Shapes, sample_shapes
 from propc.compiler.capture.constants import Constants
 from propc.compiler.capture.graph import Bench, Graph, have_same_nodes
 from propc.compiler.capture.refusals import HINT, Unsupported
@@ -21,6 +21,7 @@ from propc.compiler.capture.state import Snapshot
 from propc.compiler.capture.weights import Cast, Recipes
 from propc.compiler.enclosure import NoEnclosure
 from propc.compiler.net import Net, NoRule
+from propc.speclang.errands import on_users_thread
 from propc.speclang.errors import PropcError, did_you_mean
 from propc.speclang.numbers import Array, Floats, FloatType
 
@@ -43,6 +44,10 @@ class TorchModel:
         self.module = module
         self.origin = f"the module {type(module).__name__}"
         self._hidden = hidden
+        on_users_thread(partial(self._capture, candidates, output_size))
+
+    def _capture(self, candidates: Sequence[Shapes], output_size: int | None) -> None:
+        module, hidden = self.module, self._hidden
         self._check_parts()
         self._first = _first_float(module)
         self._captured_as = self.like.dtype, self.like.device
@@ -72,7 +77,7 @@ class TorchModel:
         for name, tensor in chain(self.module.named_parameters(), self.module.named_buffers()):
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise PropcError(f"{self.origin} has no values for `{name}` yet", hint="call or load the module first")
-        if any(type(child).train is not nn.Module.train for child in children):
+        if any((type(child).train, type(child).eval) != (nn.Module.train, nn.Module.eval) for child in children):
             snapshot = Snapshot(self.module)
             with evaluating(self.module):
                 changes = snapshot.changed_data()
@@ -97,14 +102,19 @@ class TorchModel:
         return self._caller.inputs(readings.sample_points(self._caller.size)[0], self.like)
 
     def _input_ports(self, bench: Bench) -> list[Port]:
-        """The names of a wrapped module's parameters hold only if the wrapper passes its arguments on as they are."""
+        """Behind `*args`, an input has the name of the parameter that it reaches."""
         caller = self._caller
-        if caller.named_by is self.module or bench.run(partial(caller.passes_inputs_on, self._sample_inputs())):
-            return caller.ports
-        if not caller.binds_by_name:
-            return [Port("", shape) for shape in caller.shapes]
-        problem = f"{self.origin} takes `*args` and changes them, so it is not clear which input is which"
-        raise Unsupported(problem, hint="name the parameters of its `forward`")
+        is_wrapped = caller.named_by is not self.module
+        names = caller.names
+        if is_wrapped or not all(names):
+            reached = bench.parameter_names(caller, self._sample_inputs())
+            if is_wrapped and caller.binds_by_name and reached != names:
+                problem = f"{self.origin} takes `*args` and changes them, so it is not clear which input is which"
+                raise Unsupported(problem, hint="name the parameters of its `forward`")
+            if is_wrapped:
+                names = [""] * len(names)
+            names = [own or other for own, other in zip(names, reached or names, strict=True)]
+        return list(map(Port, names, caller.shapes))
 
     @property
     def scope(self) -> str:
@@ -135,6 +145,9 @@ class TorchModel:
     def net(self) -> Net:
         """A snapshot of the module as it is now, for proofs. Raises `NoRule` if a weight has no enclosure."""
         self.check_certifiable()
+        return on_users_thread(self._present_net)
+
+    def _present_net(self) -> Net:
         with running(self.module, self.like.device), np.errstate(all="ignore"):
             # Its hooks, attributes and indices may have changed too, and only a capture reads those.
             bench = Bench(self.module)
@@ -167,11 +180,14 @@ class TorchModel:
         """The flat outputs of the user's own object for one flat input."""
         return readings.flat_outputs(self._call(self._caller.inputs(point, self.like)))
 
-    def _call(self, inputs: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
-        with running(self.module, self.like.device):
-            if self._calls_leave_marks:
-                return Bench(self.module).run(partial(self._caller.call, inputs))
-            return self._caller.call(inputs)
+    def _call(self, inputs: Sequence[Tensor]) -> list[tuple[Keys, Tensor]]:
+        def call() -> list[tuple[Keys, Tensor]]:
+            with running(self.module, self.like.device):
+                if self._calls_leave_marks:
+                    return Bench(self.module).run(partial(self._caller.call, inputs))
+                return self._caller.call(inputs)
+
+        return on_users_thread(call)
 
     def to_onnx(self) -> onnx.ModelProto:
         """`net` as a graph whose execution the proofs cover. Raises unless it matches the module."""

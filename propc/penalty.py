@@ -18,7 +18,12 @@ from propc.runtime.training.targets import Engine, targets_of
 from propc.speclang.arguments import Kind, checks_arguments
 from propc.speclang.errors import PropcError
 
-_STATE = Kind("from `state_dict()`", lambda state: isinstance(state, Mapping) and {"calls", "splits"} <= state.keys())
+
+def _is_state(state: Any) -> bool:
+    return isinstance(state, Mapping) and "calls" in state and isinstance(state.get("splits"), Sequence)
+
+
+_STATE = Kind("from `state_dict()`", _is_state)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from time import monotonic
 
+from propc.speclang.errands import Abandoned, Errands
 from propc.speclang.errors import PropcError
 
 DEFAULT_TIMEOUT = 300.0
@@ -63,20 +64,26 @@ class Deadline:
         def guarded() -> None:
             try:
                 job()
+            except Abandoned:
+                pass
             except BaseException as error:
                 failures.append(error)
 
         # In our context, so that the files which the job reads count as our inputs.
-        thread = threading.Thread(target=copy_context().run, args=[guarded], name=_JOB_THREAD, daemon=True)
+        errands = Errands()
+        arguments = [errands.run_job, guarded]
+        thread = threading.Thread(target=copy_context().run, args=arguments, name=_JOB_THREAD, daemon=True)
         thread.start()
         try:
             is_running = True
             while is_running and (left := self._end + _GRACE_SECONDS - monotonic()) > 0:
-                thread.join(min(left, _TICK_SECONDS))
-                is_running = thread.is_alive()
+                is_running = errands.serve(min(left, _TICK_SECONDS))
                 for tick in ticks:
                     tick()
+            if not is_running:
+                thread.join()
         finally:
+            errands.close()
             self._limit = min(self._limit, monotonic())
         if failures:
             raise failures[0]

@@ -9,6 +9,8 @@ from torch.nn import functional
 import propc
 from propc.compiler.torch_model import TorchModel
 
+NOTES = []  # For a module that keeps state in another file.
+
 
 class Function(nn.Module):
     def __init__(self, function, **parts):

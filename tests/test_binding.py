@@ -1,5 +1,6 @@
 """Which of a model's tensors each declaration stands for."""
 
+from contextlib import nullcontext
 from itertools import permutations
 
 import numpy as np
@@ -239,3 +240,10 @@ def test_a_compiled_query_keeps_the_standards_rules(tmp_path, suffix):
     query.save(tmp_path / f"query{suffix}")
     with pytest.raises(propc.PropcError, match="returns float64"):
         propc.certify(tmp_path / f"query{suffix}", TYPES / "out64.onnx")
+
+
+@pytest.mark.parametrize(("input_shape", "fits"), [((3, 2, 2), True), ((12,), True), ((2, 2, 3), False), ((5,), False)])
+def test_input_shape_must_fit_a_model_of_fixed_shape(load, input_shape, fits):
+    spec = load("input x[12] in [0, 1] output y property p { require y <= 13 }")
+    with nullcontext() if fits else pytest.raises(propc.PropcError, match="`input_shape` is"):
+        assert propc.certify(spec, summed([1, 3, 2, 2]), input_shape=input_shape).certified

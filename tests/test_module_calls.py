@@ -1,6 +1,11 @@
 """The module that is captured is the one that the user calls, with its wrappers, its hooks and its own names."""
 
+import io
+import os
 import socket
+import sys
+import threading
+import time
 from collections import namedtuple
 from datetime import timedelta
 
@@ -10,6 +15,7 @@ from modules import Function, at_most, average, average_plus, bump, capture, is_
 from torch import nn
 
 import propc
+from propc.compiler.capture.state import Snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -183,6 +189,109 @@ def test_inputs_of_different_shapes_labels_and_keywords_are_bound_by_name(load):
     assert outcomes(load, Excess(), labels, "y >= state[speed] - state[limit] - 0.01") == [True]
     keyword = "input bonus in [5, 6]\ninput speed in [2, 3]\noutput y\n"
     assert outcomes(load, Optional(), keyword, "y >= 6.9", "y <= 6") == [True, False]
+
+
+class Subclass(Excess):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model, self.loss = Excess(), nn.MSELoss()
+
+    def forward(self, *args):
+        return self.model(*args)
+
+
+class Decorated(nn.Module):
+    forward = lambda *args: Excess.forward(*args)  # noqa: E731
+
+
+@pytest.mark.parametrize("make", [Subclass, WithLoss, Decorated, lambda: torch.fx.symbolic_trace(Excess())])
+def test_an_input_has_the_name_of_the_parameter_that_it_reaches(load, make):
+    assert outcomes(load, make(), SWAPPED, "y >= 0.9", "y <= 0") == [True, False]
+
+
+@pytest.mark.parametrize("nest", [lambda value: [value, value], lambda value: {"mean": value, "mode": value}])
+def test_the_key_of_a_group_of_outputs_never_stands_for_another(load, nest):
+    module = Function(lambda self, x: {"low": nest(x - 5), "high": nest(x + 5)})
+    in_order, swapped = "output low[2] output high[2] ", "output high[2] output low[2] "
+    assert outcomes(load, module, f"input x in [0, 1] {in_order}", "high >= 4", "high <= 0") == [True, False]
+    with pytest.raises(propc.PropcError, match=r"declares `high`.* in another place"):
+        outcomes(load, module, f"input x in [0, 1] {swapped}", "high <= 0")
+
+
+def test_a_module_that_asks_for_the_mode_of_a_plain_call_is_refused():
+    module = average_plus(lambda self, x: bump(x) if torch.is_grad_enabled() and not x.requires_grad else 0)
+    with pytest.raises(propc.PropcError, match="another function with gradients"):
+        capture(module)
+
+
+def test_the_module_runs_only_on_the_users_own_thread():
+    settings = threading.local()
+    settings.offset = 5.0
+    module = average_plus(lambda self, x: getattr(settings, "offset", 0.0))
+    assert [is_certified(module, limit) for limit in (6.01, 1.5)] == [True, False]
+
+
+def test_nothing_touches_the_module_after_a_time_out():
+    module = average_plus(lambda self, x: time.sleep(0.2) or 0.0)
+    assert propc.certify(at_most(1.5), module, timeout=0.05).outcome == "timeout"
+    assert module.training
+    module.average.bias.data.fill_(7)
+    for thread in threading.enumerate():
+        if thread.name == "propc-job":
+            thread.join()
+    assert module.training and module.average.bias.item() == 7
+
+
+def test_an_attribute_that_no_call_mentions_is_left_alone():
+    module = average_plus(lambda self, x: 0.0, replay_buffer=[])
+    snapshot = Snapshot(module)
+    module.replay_buffer.append("from another thread")
+    assert not snapshot.restore() and module.replay_buffer
+
+
+def test_a_module_may_print_to_a_stream_that_is_written_in_python(monkeypatch):
+    class Stream(io.TextIOBase):
+        def write(self, text):
+            return os.getpid()
+
+    monkeypatch.setattr(sys, "stdout", Stream())
+    assert is_certified(average_plus(lambda self, x: print(x.shape) or 0.0), 1.01)
+
+
+def test_a_weight_that_overrides_operators_is_refused():
+    class Bumping(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result + bump(result) if function is nn.functional.linear else result
+
+    module = average()
+    module.weight = nn.Parameter(module.weight.detach().as_subclass(Bumping))
+    with pytest.raises(propc.PropcError, match="of a subclass"):
+        capture(module)
+
+
+def test_an_eval_that_changes_weights_is_refused_and_undone():
+    class Merging(nn.Linear):
+        def eval(self):
+            self.bias.data += 1
+            return super().eval()
+
+    module = Merging(2, 1)
+    bias = module.bias.item()
+    with pytest.raises(propc.PropcError, match="when it is put in eval mode"):
+        capture(module)
+    assert module.bias.item() == bias
+
+
+def test_a_layer_may_be_moved_to_where_it_is():
+    module = Function(lambda self, x: self.layer.to(x.device).float()(x), layer=average())
+    assert [is_certified(module, limit) for limit in (1.01, 0.99)] == [True, False]
 
 
 def test_a_wrapper_that_swaps_unnamed_arguments_is_refused(load):

@@ -419,6 +419,24 @@ class Counter:
         return late(self.total)
 
 
+SEED = np.random.SeedSequence(0)
+
+
+def _imported(self, x):
+    from modules import NOTES
+
+    NOTES.append(None)
+    return late(len(NOTES))
+
+
+def _in_holder(holder):
+    def term(self, x):
+        (counter,) = holder
+        return counter.own(self, x)
+
+    return term
+
+
 STATEFUL = {
     "rebound buffer": (_rebinding, "from an earlier call"),
     "written buffer": (_writing, "outlives the call"),
@@ -442,6 +460,13 @@ STATEFUL = {
     "closure": (_closure(), "each call changes `count`"),
     "slot": (Counter().own, "each call changes `count`"),
     "class attribute": (Counter().shared, "each call changes `total`"),
+    "import in the call": (_imported, "each call changes `NOTES`"),
+    "member of a set": (_in_holder({Counter()}), "each call changes `count`"),
+    "key of a dictionary": (_in_holder({Counter(): 0}), "each call changes `count`"),
+    "array of objects": (_in_holder(np.array([Counter()])), "each call changes `count`"),
+    "children of a seed": (lambda self, x: late(SEED.spawn(1)[0].spawn_key[0]), "`spawn`.*keeps state"),
+    "only with gradients": (lambda self, x: _attribute(self, x) if torch.is_grad_enabled() else 0, "`calls`"),
+    "computed name": (lambda self, x: getattr(self, "yrotsih"[::-1]).append(0) or 0, "each call changes `history`"),
     "iterator": (lambda self, x: late(next(self.numbers)), "`numbers`.*iterator"),
 }
 

@@ -231,6 +231,7 @@ def test_every_path_replays_before_it_answers(load, monkeypatch, tmp_path, membe
         "p { assume x[0] > 0 and x[0] <= 0",
         "p { assume x[0] + x[1] >= 3",
         "p for i in range(40) { assume x[0] >= i / 20",
+        "p for i in range(40) { assume i < 3",
     ],
 )
 def test_check_refuses_an_empty_region_as_certify_does(load, prop):
@@ -240,6 +241,22 @@ def test_check_refuses_an_empty_region_as_certify_does(load, prop):
         propc.certify(spec, case / "controller.onnx")
     with pytest.raises(propc.PropcError, match="is empty"):
         propc.check(case / "other.cert", spec, case / "controller.onnx")
+
+
+def test_members_that_their_data_leave_empty_are_refused(load):
+    text = "data k input x in [0, 1] output y property p for i in range(9) { assume k[i] == 0 require y <= 2 }"
+    with pytest.raises(propc.PropcError, match=r"`p\[1\]` is empty"):
+        propc.certify(load(text, data={"k": np.array([0] + [1] * 8)}), SPIKE)
+
+
+def test_an_empty_region_is_refused_where_exact_arithmetic_gives_up(load):
+    text = (
+        "input x[10] in [0, 1] output y[10] property p { assume sum(abs(x - 0.5)) <= 0.1 and x[0] >= %s require y < 2 }"
+    )
+    model = graph([("Relu", "x", "y")], {"x": [10]})
+    with pytest.raises(propc.PropcError, match="is empty"):
+        propc.certify(load(text % 0.61), model)
+    assert propc.certify(load(text % 0.6), model).certified
 
 
 def test_check_refuses_another_type_as_certify_does(load):

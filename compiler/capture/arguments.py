@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from propc.compiler.binding import Port, Shape, declared_ports, namesakes
+from propc.compiler.binding import Shape, declared_ports, namesakes
 from propc.compiler.capture.refusals import Unsupported
 from propc.speclang.numbers import Array
 from propc.speclang.spec import Signature
 
 Shapes = tuple[Shape | None, ...]  # For each parameter of `forward`, with the batch axis. None leaves it its default.
+Keys = tuple[str, ...]  # Into nested dictionaries and tuples, outermost first. A position is an empty key.
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -85,51 +86,33 @@ class Caller:
         self.named_by, parameters = parameters_of(module)
         self.binds_by_name = len(parameters) > 1 and len(shapes) > 1
         self._hidden = hidden
-        self._names: list[str] = []
+        self.names: list[str] = []
         self._positional_count = 0
         for place, shape in enumerate(shapes):
             parameter = parameters[place] if place < len(parameters) else None
             if shape is not None:
-                self._names.append(parameter.name if parameter else "")
+                self.names.append(parameter.name if parameter else "")
                 is_keyword = None in shapes[:place] or (parameter and parameter.kind is Parameter.KEYWORD_ONLY)
                 self._positional_count += 0 if is_keyword else 1
-
-    @property
-    def ports(self) -> list[Port]:
-        return list(map(Port, self._names, self.shapes))
 
     def inputs(self, point: Array, like: Tensor) -> list[Tensor]:
         """From a flat point, in the type and on the device of `like`."""
         parts = np.split(point, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]], dtype=np.int64))
         return [torch.tensor(part.reshape(shape)).to(like) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def call(self, inputs: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
-        """Each output with its name, which is empty if it has none."""
+    def call(self, inputs: Sequence[Tensor]) -> list[tuple[Keys, Tensor]]:
+        """Each output, with the keys that lead to it."""
         count = self._positional_count
         with ExitStack() as stack:
             results = [stack.enter_context(_results_of(submodule)) for submodule in self._hidden]
-            returned = self.module(*inputs[:count], **dict(zip(self._names[count:], inputs[count:], strict=True)))
-        outputs = list(_named_outputs("", returned))
+            returned = self.module(*inputs[:count], **dict(zip(self.names[count:], inputs[count:], strict=True)))
+        outputs = list(_keyed_outputs(("",), returned))
         is_each_called_once = all(len(own) == 1 for own in results)
-        outputs += [("", own[0]) for own in results if own]
+        outputs += [(("",), own[0]) for own in results if own]
         if not (outputs and is_each_called_once and all(isinstance(output, Tensor) for _, output in outputs)):
             origin = f"the module {type(self.module).__name__}"
             raise Unsupported(f"{origin} must return tensors, and call each hidden submodule once")
         return outputs
-
-    def passes_inputs_on(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether the submodule that names the parameters gets just these inputs for them."""
-        received: list[list[Any]] = []
-
-        def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            received.append([*args[: self._positional_count], *map(kwargs.get, self._names[len(args) :])])
-
-        with self.named_by.register_forward_pre_hook(note, with_kwargs=True, prepend=True):
-            self.call([tensor.clone() for tensor in inputs])
-        if len(received) != 1 or len(received[0]) != len(inputs):
-            return False
-        pairs = zip(received[0], inputs, strict=True)
-        return all(isinstance(got, Tensor) and torch.equal(got.to(given), given) for got, given in pairs)
 
 
 @contextmanager
@@ -143,14 +126,14 @@ def _results_of(submodule: nn.Module) -> Iterator[list[Any]]:
         yield results
 
 
-def _named_outputs(name: str, returned: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(returned, tuple) and hasattr(returned, "_fields"):
-        returned = dict(zip(returned._fields, returned, strict=True))
+def _keyed_outputs(keys: Keys, returned: Any) -> Iterator[tuple[Keys, Any]]:
+    if isinstance(returned, tuple) and hasattr(returned, "__match_args__"):  # A named tuple, or one of torch's own.
+        returned = dict(zip(returned.__match_args__, returned, strict=True))
     if isinstance(returned, Mapping):
         for key, value in returned.items():
-            yield from _named_outputs(key if isinstance(key, str) else "", value)
+            yield from _keyed_outputs((*keys, key if isinstance(key, str) else ""), value)
     elif isinstance(returned, tuple | list):
         for value in returned:
-            yield from _named_outputs(name if len(returned) == 1 else "", value)
+            yield from _keyed_outputs(keys if len(returned) == 1 else (*keys, ""), value)
     else:
-        yield name, returned
+        yield keys, returned

@@ -57,6 +57,21 @@ class Bench:
         """`action` calls the module on ordinary tensors."""
         return self._watched(action)[0]
 
+    def parameter_names(self, caller: Caller, inputs: Sequence[Tensor]) -> list[str] | None:
+        """The name of each input in the first `forward` that gets them all as they are, if there is one."""
+        given = [tensor.clone() for tensor in inputs]
+        _, watch = self._watched(lambda: caller.call(given))
+
+        def name_of(place: int, arguments: dict[str, Tensor]) -> str:
+            original = inputs[place]
+            for name, tensor in arguments.items():  # A wrapper may have moved it to another device.
+                if tensor is given[place] or torch.equal(tensor.to(original), original):
+                    return name
+            return ""
+
+        found = ([name_of(place, arguments) for place in range(len(inputs))] for arguments in watch.forward_arguments)
+        return next((names for names in found if all(names)), None)
+
     def _watched(self, action: Callable[[], T]) -> tuple[T, Watch]:
         refusals = Refusals(self._module)
         watch = Watch(self._snapshot, refusals)
@@ -84,18 +99,25 @@ class Bench:
         refusals = Refusals(self._module)
         tracer = Tracer(self._module, refusals)
         snapshots = [self._snapshot]
+
+        def repeated(inputs_require_grad: bool = False) -> Graph:
+            """A later call must leave the module as it finds it."""
+            snapshot = Snapshot(self._module)
+            snapshots.append(snapshot)
+            graph, _, _ = self._trace(tracer, refusals, caller, fresh(), snapshot, inputs_require_grad)
+            self._require_same_data(snapshot, allowed=())
+            for name in snapshot.changed_names(tracer.is_overwritten):
+                raise self._refusal(f"keeps state: each call changes `{name}`")
+            return graph
+
         try:
             first, found, traced = self._trace(tracer, refusals, caller, fresh(), self._snapshot)
             self._require_same_data(self._snapshot, allowed=(np.ndarray,))
-            snapshots.append(Snapshot(self._module))
-            second, _, _ = self._trace(tracer, refusals, caller, fresh(), snapshots[-1])
-            self._require_same_data(snapshots[-1], allowed=())
-            for name in snapshots[-1].changed_names(tracer.is_overwritten):
-                raise self._refusal(f"keeps state: each call changes `{name}`")
-            with_gradients = first
-            if self._snapshot.mentions(_ASKS_FOR_GRADIENTS):
+            second = repeated()
+            with_gradients = []
+            if any(snapshot.mentions(_ASKS_FOR_GRADIENTS) for snapshot in snapshots):
                 with torch.enable_grad():
-                    with_gradients, _, _ = self._trace(tracer, refusals, caller, fresh(), snapshots[-1])
+                    with_gradients = [repeated(), repeated(inputs_require_grad=True)]
         finally:
             for snapshot in reversed(snapshots):
                 snapshot.restore()
@@ -106,19 +128,25 @@ class Bench:
         self._require_same_steps(plain, traced)
         if not all(_are_close(own, other) for own, (_, other) in zip(found, expected, strict=True)):
             raise self._refusal("computes otherwise when it is traced")
-        if not _are_same(first, with_gradients):
+        if not all(_are_same(first, graph) for graph in with_gradients):
             raise self._refusal("computes another function with gradients than without")
         return first
 
     def _trace(
-        self, tracer: Tracer, refusals: Refusals, caller: Caller, samples: Sequence[Tensor], snapshot: Snapshot
+        self,
+        tracer: Tracer,
+        refusals: Refusals,
+        caller: Caller,
+        samples: Sequence[Tensor],
+        snapshot: Snapshot,
+        inputs_require_grad: bool = False,
     ) -> tuple[Graph, list[Tensor], Watch]:
         """The graph of one call, and the values of its outputs."""
         inputs = tracer.begin_call(samples)
         watch = Watch(snapshot, refusals)
         try:
             with tracer.recording():
-                if torch.is_grad_enabled():
+                if inputs_require_grad:
                     inputs = [tensor.requires_grad_().clone() for tensor in inputs]
                 with watch.watching():
                     outputs = caller.call(inputs)
@@ -131,7 +159,9 @@ class Bench:
         with torch._C.DisableTorchFunction():
             nodes, weights = tracer.end_call([output for _, output in outputs])
         values = [tracer.sample_of(output) for _, output in outputs]
-        ports = [Port(name, tuple(value.shape)) for (name, _), value in zip(outputs, values, strict=True)]
+        ports = [
+            Port(keys[-1], tuple(value.shape), keys[:-1]) for (keys, _), value in zip(outputs, values, strict=True)
+        ]
         types = [value.dtype for value in values]
         return Graph(nodes, weights, tracer.decisions, tracer.computes_in_float32, ports, types), values, watch
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from propc.compiler.capture.arguments import Caller
+from propc.compiler.capture.arguments import Caller, Keys
 from propc.compiler.capture.graph import Bench
 from propc.compiler.capture.refusals import Unsupported
 from propc.speclang.errors import PropcError
@@ -21,7 +21,7 @@ def sample_points(size: int) -> Floats:
     return np.random.default_rng(0).normal(scale=np.array(_SCALES)[:, None], size=(len(_SCALES), size))
 
 
-def flat_outputs(outputs: Sequence[tuple[str, Tensor]]) -> Floats:
+def flat_outputs(outputs: Sequence[tuple[Keys, Tensor]]) -> Floats:
     return torch.cat([output.detach().flatten().cpu().double() for _, output in outputs]).numpy()
 
 

@@ -1,7 +1,7 @@
 """A snapshot of all that a module can reach, to tell what a call has changed and to undo it.
 
-It follows containers and the attributes of modules. It follows any other attribute or global only once running code
-mentions its name, or else it would take in a trainer, its data sets and in the end the whole process.
+It follows what containers hold, and a module's layers, tensors and hooks. It follows any other attribute or global only
+once running code mentions its name, or else it would take in a trainer, its replay buffer and in the end the process.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import dis
 import gc
 import io
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -39,6 +40,8 @@ from propc.compiler.capture.traced import Traced
 _SCALARS = (bool, bytes, complex, float, int, str, type(None), torch.device, torch.dtype, torch.Size, range, np.generic)
 _METHODS = (BuiltinMethodType, MethodType, MethodWrapperType, classmethod, staticmethod)
 _REGISTRIES = ("_buffers", "_modules", "_parameters")  # Their keys are the names of attributes.
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_BY_COMPUTED_NAME = ("__dict__", "__getattr__", "__getattribute__", "attrgetter", "getattr", "vars")
 
 IsOverwritten = Callable[[object, object], bool]
 
@@ -80,7 +83,8 @@ class Snapshot:
         self._data: list[tuple[str, Any, Any]] = []  # Tensors, arrays and random generators.
         self._namespaces: list[_Namespace] = []
         self._globals: dict[int, _Namespace] = {}
-        self._iterators: set[str] = set()
+        self._hidden_state: set[str] = set()
+        self._unmentioned: list[tuple[str, Any]] = []  # Attributes of modules.
         self._codes: set[tuple[CodeType, int]] = set()
         self._names: set[str] = set()  # That any code has mentioned.
         self._user_names: set[str] = set()
@@ -102,12 +106,14 @@ class Snapshot:
                 self._globals[id(user_globals)] = _Namespace(user_globals, dict(user_globals), used, used)
                 self._namespaces.append(self._globals[id(user_globals)])
             self._globals[id(user_globals)].mentioned.update(_globals_in(code))
-            if "random" in names or "numpy.random" in names:  # An import inside a function leaves no global to follow.
-                pending.append(("numpy.random", np.random.rand))
+            # An import inside a function leaves no global to follow.
+            pending += _imported_by(code, user_globals.get("__package__"))
         for namespace in self._namespaces:
             if not names.isdisjoint(namespace.saved):
                 pending += namespace.newly_mentioned()
         self._visit(pending)
+        while self._unmentioned and self.mentions(_BY_COMPUTED_NAME):
+            self._visit([self._unmentioned.pop()])
 
     def note_call(self, name: str) -> None:
         """The user's code has called the function of this name, maybe under another."""
@@ -117,9 +123,9 @@ class Snapshot:
         """One of these names that the user's code has mentioned."""
         return min(self._user_names.intersection(names), default=None)
 
-    def used_iterator(self) -> str | None:
-        """An iterator is all state, and can be neither compared nor put back."""
-        return self.mentions(self._iterators)
+    def used_hidden_state(self) -> str | None:
+        """The name of something, such as an iterator, whose state can be neither compared nor put back."""
+        return self.mentions(self._hidden_state)
 
     def _visit(self, pending: list[tuple[str, Any]]) -> None:
         """Each object comes with the name of the attribute or variable that leads to it."""
@@ -131,7 +137,11 @@ class Snapshot:
             elif not isinstance(value, (*_SCALARS, Traced)):
                 is_file = isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO)
                 if hasattr(type(value), "__next__") and not is_file:
-                    self._iterators.add(name)
+                    self._hidden_state.add(name)
+                if isinstance(value, np.random.BitGenerator | np.random.SeedSequence):
+                    self._hidden_state.add("spawn")  # It counts its children.
+                if type(value) is type(_names_in):
+                    self._hidden_state.add("cache_info")  # It counts its calls.
                 if id(value) not in self._seen:
                     self._seen[id(value)] = value
                     pending += self._save(name, value)
@@ -142,10 +152,14 @@ class Snapshot:
             items = items_of(value)
             self._containers[id(value)] = name, value, items
             yield from ((key if name in _REGISTRIES else name, item) for key, item in items.items())
+            if isinstance(value, dict | set):
+                yield from ((name, key) for key in items if not isinstance(key, _SCALARS))
             if type(value).__module__ in ("builtins", "collections"):
                 return
         elif isinstance(value, (Tensor, np.ndarray, *GENERATORS)):
             self._data.append((name, value, copy_of(value)))
+            if isinstance(value, np.ndarray) and value.dtype == object:
+                yield from ((name, item) for item in value.flat)
         else:
             yield from _fixed_parts(name, value)
         if isinstance(value, ModuleType):
@@ -156,7 +170,13 @@ class Snapshot:
         else:
             yield name, type(value)
             attributes = attributes_of(value)
-            namespace = _Namespace(value, attributes, set(attributes) if isinstance(value, nn.Module) else self._names)
+            namespace = _Namespace(value, attributes, self._names)
+            if isinstance(value, nn.Module):
+                for key, attribute in attributes.items():
+                    if key in _TORCHS_OWN or isinstance(attribute, Tensor):
+                        yield key, attribute
+                    else:
+                        self._unmentioned.append((key, attribute))
         self._namespaces.append(namespace)
         yield from namespace.newly_mentioned()
 
@@ -251,6 +271,23 @@ def _names_in(code: CodeType) -> frozenset[str]:
     """With its strings, which it may give to `getattr`."""
     strings = (constant for constant in code.co_consts if isinstance(constant, str))
     return frozenset([code.co_name, *code.co_names, *code.co_freevars, *code.co_varnames, *strings])
+
+
+def _imported_by(code: CodeType, package: object) -> list[tuple[str, ModuleType]]:
+    """The loaded modules that its import statements may name, be they absolute or relative."""
+    packages = str(package).split(".")
+    prefixes = ["", *(".".join(packages[:depth]) + "." for depth in range(1, len(packages) + 1))]
+    names = [(prefix + name).rstrip(".") for imported in _imports_in(code) for name in imported for prefix in prefixes]
+    return [(name, sys.modules[name]) for name in names if name in sys.modules]
+
+
+@lru_cache(maxsize=1024)
+def _imports_in(code: CodeType) -> tuple[tuple[str, str], ...]:
+    """Each module's name, with that of its top package."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    if "__import__" in code.co_names or "import_module" in code.co_names:
+        names += [constant for constant in code.co_consts if isinstance(constant, str)]
+    return tuple((name, name.partition(".")[0]) for name in names)
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from propc.compiler.capture.operators import leaves
@@ -23,12 +23,14 @@ _RAW_ACCESS = frozenset(
     {"apply_", "data_ptr", "map_", "map2_", "share_memory_", "storage", "untyped_storage", "_typed_storage"}
     | {"__cuda_array_interface__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__"}
 )
+_OVERRIDES = ("__torch_dispatch__", "__torch_function__")
 NOT_READ = object()
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its elements are just what its memory holds."""
-    is_dispatched = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    """Whether its elements are just what its memory holds, and operators mean on it what they usually do."""
+    subclasses = (kind for kind in type(tensor).__mro__ if kind not in nn.Parameter.__mro__)
+    is_dispatched = any(name in vars(kind) for kind in subclasses for name in _OVERRIDES)
     is_special = tensor.is_quantized or tensor.is_meta or tensor.is_nested or tensor.is_neg() or tensor.is_conj()
     return tensor.layout == torch.strided and not is_dispatched and not is_special
 
@@ -61,9 +63,11 @@ class Guard(TorchFunctionMode):
         if threading.get_ident() != self._thread:
             raise self.refusals.add(name, "it runs on another thread")
         if name == "data":
-            if len(args) > 1:
+            if len(args) == 1:
+                return args[0].detach()
+            if args[1] is not args[0]:  # As it is when `layer.to(x.device)` has nothing to move.
                 raise self.refusals.add(".data =", "it swaps the memory of a tensor")
-            return args[0].detach()
+            return None
         if name in VALUE_READS or name in _RAW_ACCESS:
             try:
                 answer = self._read(name, args[0], lambda tensor: function(tensor, *args[1:], **kwargs))

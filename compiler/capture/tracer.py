@@ -287,6 +287,8 @@ class Tracer(TorchDispatchMode):
         """For an operator on values that depend on the input."""
         if name_of(operator) == "_local_scalar_dense":
             raise NotImplementedError(_INPUT_IS_READ)
+        if not rules.has_rule(operator) and torch.is_inference_mode_enabled():
+            raise NotImplementedError("it has no rule in inference mode, so use `torch.no_grad`")
         if not rules.has_rule(operator):
             raise NotImplementedError("there is no rule for this operation")
         operands = self._operands(name_of(operator), named)

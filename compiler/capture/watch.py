@@ -22,7 +22,7 @@ from propc.compiler.capture.traced import function_name
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "propc", "torch"}
 # These read the clock and files, and keep state, but none of it comes back to the caller.
-_BOOKKEEPING = ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings")
+_BOOKKEEPING = ("importlib", "_frozen_importlib", "linecache", "logging", "traceback", "warnings", "_py_warnings")
 
 _RANDOM, _CLOCK = "it is random", "it reads the clock"
 _OUTSIDE, _THREAD = "it asks the operating system", "it works with another thread or process"
@@ -62,6 +62,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.steps: list[tuple[Any, ...]] = []
         self.runs_compiled_code = False
+        self.forward_arguments: list[dict[str, Tensor]] = []  # Of the first call of each `forward`, by name.
         self._snapshot = snapshot
         self._refusals = refusals
         self._codes: set[CodeType] = set()
@@ -117,7 +118,7 @@ class Watch(TorchFunctionMode):
 
     def _on_new_code(self, frame: FrameType) -> None:
         code, package = frame.f_code, _package(frame)
-        if package in _BOOKKEEPING:
+        if package in _BOOKKEEPING or _is_printing(frame):
             self._skipped = frame
             return
         if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "callback" in code.co_freevars:
@@ -126,18 +127,23 @@ class Watch(TorchFunctionMode):
             self._codes.add(code)
         if package == "propc":
             return
+        if code.co_name == "forward":
+            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            values = frame.f_locals
+            self.forward_arguments.append({name: values[name] for name in names if isinstance(values[name], Tensor)})
         if _THREAD in (_SOURCES.get(package), _SOURCES.get(code.co_qualname)):
             raise self._refusals.add(code.co_qualname, _THREAD)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._snapshot.follow(code, None if package in _LIBRARIES else frame.f_globals)
-        if iterator := self._snapshot.used_iterator():
-            raise self._refusals.add(iterator, "it is an iterator, which keeps state that no torch operation shows")
+        if name := self._snapshot.used_hidden_state():
+            raise self._refusals.add(name, "like any iterator, it keeps state that no torch operation shows")
 
     def _on_compiled_code(self, backend: Any) -> None:
         """Compiled code runs eagerly here, which is the same function only if the back end keeps it so."""
         self.runs_compiled_code = True
-        while hasattr(backend, "_torchdynamo_orig_backend"):
-            backend = backend._torchdynamo_orig_backend
+        for wrapped in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):  # The name depends on the release.
+            while hasattr(backend, wrapped):
+                backend = getattr(backend, wrapped)
         compiler = getattr(backend, "compiler_fn", backend)
         if compiler and not str(getattr(compiler, "__module__", "")).startswith("torch"):
             raise self._refusals.add("torch.compile", "its back end is not torch's own, and may change the function")
@@ -161,6 +167,13 @@ class Watch(TorchFunctionMode):
         for source in (function.__qualname__, *modules):
             if source in _SOURCES:
                 raise self._refusals.add(name, _SOURCES[source])
+
+
+def _is_printing(frame: FrameType) -> bool:
+    """A notebook's streams are Python objects, which work with other threads."""
+    return frame.f_code.co_name in ("flush", "write") and any(
+        frame.f_locals.get("self") is stream for stream in (sys.stdout, sys.stderr)
+    )
 
 
 def _package(frame: FrameType) -> str:

@@ -34,7 +34,8 @@ def compile_command(
 
     spec, version = open_spec(), int(vnnlib_version[0]) if vnnlib_version else None
     written = spec.save(output, models or None, vnnlib_version=version, check_torch=check_torch)
-    if empty := next(filter(None, (emptiness(prop) for prop in spec.compiled.properties if not prop.family)), None):
+    plain_properties = (prop for prop in spec.compiled.properties if not prop.family)
+    if empty := next(filter(None, (emptiness(prop, exactly=True) for prop in plain_properties)), None):
         click.echo(f"warning: {empty}", err=True)
     click.echo("\n".join(f"wrote {name}" for name in written))
 

@@ -100,7 +100,7 @@ class Judge(Sealed):
         """Whether its region has any, as far as can be told. Raises for a region that would falsify a verdict."""
         if entry not in self._has_points:
             prop = entry.property.member(entry.member)
-            empty = emptiness(prop)
+            empty = emptiness(prop, exactly=self.is_query)
             if empty and not self.is_query:
                 raise empty
             if not empty and (unbounded := unboundedness(prop)):
@@ -117,7 +117,8 @@ class Judge(Sealed):
         lower, upper = claim.root_ends[roots].swapaxes(0, 1)
         is_sure = np.isfinite(upper - lower).all(axis=1)
         if not self.is_query:
-            is_box = entries[0].property.cases[key.variant].region.condition is TRUE
+            region = entries[0].property.cases[key.variant].region
+            is_box = bool(region.boxes) and region.condition is TRUE and not claim.conditions
             is_sure &= are_free(lower, upper).all(axis=1) & is_box
         return np.isin(members, claim.root_members[roots]) & ~np.isin(members, claim.root_members[roots[~is_sure]])
 
