@@ -24,6 +24,8 @@ _UNIT_ROUNDOFF = 2.0**-24 + 2.0**-50  # Of float32, together with that of the fl
 _MOST_ROUNDINGS = 1 << 21  # Up to here, gamma(n) is at most n u + 2 (n u)^2.
 _SMALLEST_MAGNITUDE = 2.0**-76  # Even the float64 share of a rounding of this covers an underflow in float32.
 _LARGEST_WHOLE = 2.0**24
+_STEP_ROUNDINGS = 64  # The more there are, the smaller the magnitude that stands for a whole step.
+DEPENDS_ON_ROUNDING = "its result depends on how a constant is rounded"
 
 
 class NoEnclosure(ValueError):
@@ -82,8 +84,12 @@ class Enclosure:
 
     def require_finite(self, dtype: FloatType) -> None:
         """No partial result may overflow in `dtype`, whatever the order."""
+        if not np.isfinite(self.value).all():
+            raise NoEnclosure("its constant result is not finite")
+        if not np.isfinite(self.magnitude).all():
+            raise NoEnclosure("an operand is within its rounding error of where the result is not finite")
         if not (self.magnitude + self.radius <= float(np.finfo(dtype).max)).all():
-            raise NoEnclosure("its constant result is not finite, or may overflow")
+            raise NoEnclosure("its constant result may overflow")
 
     def __neg__(self) -> Enclosure:
         return Enclosure(-self.value, self.magnitude, self.roundings)
@@ -157,8 +163,25 @@ def matrix_product(
 def mean(add_up: Callable[[Array], Array], operand: Enclosure) -> Enclosure:
     """Along the axes that `add_up` sums over."""
     total = sum_of_products(add_up, operand)
+    if not total.value.size:
+        return total
     count = operand.value.size // total.value.size
     return total.rounded(count) / Enclosure.of(count)
+
+
+def product(multiply: Callable[[Array], Array], operand: Enclosure) -> Enclosure:
+    """For an operation that multiplies elements together, such as `np.prod` or `np.cumprod`."""
+    sizes = np.where(operand.magnitude == 0, 1, operand.magnitude)
+    smallest = multiply(np.minimum(sizes, 1))  # Of the partial products, in any order.
+    largest = multiply(np.maximum(sizes, 1))
+    if not _all(smallest >= _SMALLEST_MAGNITUDE, largest <= 1 / _SMALLEST_MAGNITUDE):
+        raise NoEnclosure("a partial product of its constants may be too large or too small to be bounded")
+    value = multiply(operand.value)
+    if not operand.roundings and _all(operand.value % 1 == 0, largest <= _LARGEST_WHOLE):
+        return Enclosure.of(value)
+    # With each element at 1 + d, a product of n elements is just over 1 + n d.
+    factors = int(np.max(multiply(np.full(sizes.shape, 1 + 2.0**-40)) - 1, initial=0) * 2.0**40 + 0.5)
+    return _enclosure(value, multiply(operand.magnitude), factors * (operand.roundings + 1))
 
 
 def progression(start: Enclosure, step: Enclosure, count: int) -> Enclosure:
@@ -194,8 +217,43 @@ def decided(step: Callable[..., Array], *operands: Enclosure) -> Array:
     """The result of a step function that is monotone in each operand, if no rounding can change it."""
     first, *others = (step(*corner) for corner in itertools.product(*(operand.ends for operand in operands)))
     if not all(np.array_equal(first, other) for other in others):
-        raise NoEnclosure("its result depends on how a constant is rounded")
+        raise NoEnclosure(DEPENDS_ON_ROUNDING)
     return np.asarray(first)
+
+
+def are_equal(left: Enclosure, right: Enclosure) -> Array:
+    """Element by element, if no rounding can change it."""
+    return np.asarray(decided(np.less_equal, left, right) & decided(np.greater_equal, left, right))
+
+
+def arg_max(operand: Enclosure, axis: int | None) -> Array:
+    """The first place of the largest element, if no rounding can change it. The axis is kept."""
+    lower, upper = map(np.atleast_1d, operand.ends)
+    candidates = np.sum(upper >= np.max(lower, axis, keepdims=True), axis)
+    if operand.roundings and np.any(candidates != 1):
+        raise NoEnclosure(DEPENDS_ON_ROUNDING)
+    return np.asarray(np.argmax(np.atleast_1d(operand.value), axis, keepdims=True))
+
+
+def quantized(operand: Enclosure, scale: Enclosure, zero: Enclosure, least: int, most: int) -> Enclosure:
+    """`round(operand / scale) + zero`, clipped, for operands in float32. It holds only in a proof for float32.
+
+    Near a tie, a runtime may take the other whole number. That element gets a magnitude whose error covers the step.
+    """
+    ratio = operand / scale
+    ratio.require_finite(np.float32)
+    # The float64 quotient of two exact float32 numbers is on the same side of each tie as the real one.
+    quotient = operand.value / scale.value
+    is_near_tie = np.abs(np.abs(quotient) % 1 - 0.5) <= ratio.radius * 2.0**-26  # The float64 share of the error.
+    if zero.roundings or ((operand.roundings or scale.roundings) and is_near_tie.any()):
+        raise NoEnclosure(DEPENDS_ON_ROUNDING)
+    value = np.clip(np.round(quotient) + zero.value, least, most)
+    # A runtime may multiply by the reciprocal, and add the zero point before it rounds.
+    lower, upper = (np.clip(np.round(end), least, most) for end in (ratio.rounded(2) + zero).ends)
+    steps = np.maximum(upper - value, value - lower)
+    if not steps.any():
+        return Enclosure.of(value)
+    return _enclosure(value, np.abs(value) + steps * 2.0**24 / _STEP_ROUNDINGS, _STEP_ROUNDINGS)
 
 
 def joined(operation: Callable[..., Array], operands: Sequence[Enclosure]) -> Enclosure:
@@ -203,6 +261,13 @@ def joined(operation: Callable[..., Array], operands: Sequence[Enclosure]) -> En
     value = operation(*(operand.value for operand in operands))
     magnitude = operation(*(operand.magnitude for operand in operands))
     return Enclosure(np.asarray(value), np.asarray(magnitude), max(operand.roundings for operand in operands))
+
+
+def where(condition: Array, chosen: Enclosure, other: Enclosure) -> Enclosure:
+    def choose(first: Array, second: Array) -> Array:
+        return np.where(condition, first, second)
+
+    return joined(choose, [chosen, other])
 
 
 class _Function(NamedTuple):
@@ -220,14 +285,22 @@ def _one(lower: Floats, upper: Floats) -> float:
     return 1.0
 
 
+def _arcsine_slope(lower: Floats, upper: Floats) -> Array:
+    return np.asarray(np.maximum(1 - np.maximum(-lower, upper) ** 2, 0) ** -0.5)
+
+
 FUNCTIONS: dict[str, _Function] = {
     "abs": _Function(np.abs, _one, 0),
+    "acos": _Function(np.arccos, _arcsine_slope, has_absolute_error=True),
+    "asin": _Function(np.arcsin, _arcsine_slope, has_absolute_error=True),
+    "asinh": _Function(np.arcsinh, _one, has_absolute_error=True),
+    "atan": _Function(np.arctan, _one, has_absolute_error=True),
     "cos": _Function(np.cos, _one, has_absolute_error=True),
     "erf": _Function(np.vectorize(math.erf, [float]), lambda lower, upper: 1.13, has_absolute_error=True),
     "exp": _Function(np.exp, lambda lower, upper: np.exp(upper)),
     "log": _Function(np.log, lambda lower, upper: 1 / np.maximum(lower, 0), has_absolute_error=True),
     "reciprocal": _Function(np.reciprocal, lambda lower, upper: _least_size(lower, upper) ** -2.0, 1),
-    "relu": _Function(lambda x: np.maximum(x, 0), _one, 0),
+    "relu": _Function(lambda x: np.maximum(x, 0), lambda lower, upper: np.where(upper < 0, 0.0, 1.0), 0),
     "sigmoid": _Function(lambda x: 1 / (1 + np.exp(-x)), _one, has_absolute_error=True),
     "sin": _Function(np.sin, _one, has_absolute_error=True),
     "softplus": _Function(lambda x: np.logaddexp(0, x), _one, has_absolute_error=True),
@@ -257,15 +330,3 @@ def _is_exact(name: str, argument: Floats, value: Floats) -> bool:
     if name == "sqrt":
         return _are_float32(argument, value) and _all(value * value == argument)
     return not FUNCTIONS[name].roundings
-
-
-def power(base: Enclosure, exponent: Enclosure) -> Enclosure:
-    """But for small whole powers, the base must be positive, and a runtime may use `exp(exponent * log(base))`."""
-    exponents = np.unique(exponent.value).tolist()
-    if not exponent.roundings and exponents in ([2], [3], [4]):
-        result = base * Enclosure.of(np.ones(exponent.value.shape))
-        for _ in range(int(exponents[0]) - 1):
-            result = result * base
-        is_exact = exponents == [2] and not result.roundings
-        return result if is_exact else result.rounded(FUNCTION_ROUNDINGS)
-    return apply("exp", exponent * apply("log", base))

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from propc.compiler import enclosed_functions as functions
 from propc.compiler import enclosure
+from propc.compiler.enclosed_functions import ONE, ZERO
 from propc.compiler.enclosure import FUNCTION_ROUNDINGS, Enclosure, NoEnclosure, decided, sum_of_products
 from propc.speclang.numbers import Array
 
 Axes = int | Sequence[int] | None
 Rule = Callable[..., Enclosure]
 
-_ZERO, _ONE = Enclosure.of(0.0), Enclosure.of(1.0)
 _TWENTY = Enclosure.of(20.0)
+_DEFAULT_LEAK = Enclosure.of(0.01).rounded()
 
 
 def _along(reduce: Callable[..., Array], dim: Axes) -> Callable[[Array], Array]:
@@ -28,7 +30,7 @@ def _along(reduce: Callable[..., Array], dim: Axes) -> Callable[[Array], Array]:
 
 
 def _function(name: str) -> Rule:
-    return lambda self: enclosure.apply(name, self)
+    return lambda self: functions.UNARY[name](self)
 
 
 def _sqrt(self: Enclosure) -> Enclosure:
@@ -62,28 +64,27 @@ def _pow(self: Enclosure, exponent: Enclosure) -> Enclosure:
     }
     if not exponent.roundings and not exponent.value.ndim and float(exponent.value) in special:
         return special[float(exponent.value)](self).rounded(FUNCTION_ROUNDINGS)
-    return enclosure.power(self, exponent)
+    return functions.power(self, exponent)
 
 
-def _where(condition: Array, chosen: Enclosure, other: Enclosure) -> Enclosure:
-    def choose(first: Array, second: Array) -> Array:
-        return np.where(condition, first, second)
-
-    return enclosure.joined(choose, [chosen, other])
-
-
-def _softplus(self: Enclosure, beta: Enclosure = _ONE, threshold: Enclosure = _TWENTY) -> Enclosure:
+def _softplus(self: Enclosure, beta: Enclosure = ONE, threshold: Enclosure = _TWENTY) -> Enclosure:
     scaled = self * beta
-    return _where(decided(np.greater, scaled, threshold), self, enclosure.apply("softplus", scaled) / beta)
+    return enclosure.where(decided(np.greater, scaled, threshold), self, enclosure.apply("softplus", scaled) / beta)
 
 
-def _softmax(self: Enclosure, dim: int, half_to_float: bool) -> Enclosure:
-    powers = enclosure.apply("exp", self - _largest(self, dim=dim))
-    return powers / _sum(powers, dim)
+def _softmax(normalise: Callable[[Enclosure, int], Enclosure]) -> Rule:
+    return lambda self, dim, half_to_float: normalise(self.moved(np.atleast_1d), dim)
+
+
+def _layer_norm(
+    input: Enclosure, normalized_shape: Sequence[int], weight: Enclosure | None, bias: Enclosure | None, eps: float
+) -> Enclosure:
+    axes = tuple(range(-len(normalized_shape), 0))
+    return functions.layer_norm(input, axes, Enclosure.of(eps).rounded(), weight, bias)
 
 
 def _addmm(
-    self: Enclosure, mat1: Enclosure, mat2: Enclosure, beta: Enclosure = _ONE, alpha: Enclosure = _ONE
+    self: Enclosure, mat1: Enclosure, mat2: Enclosure, beta: Enclosure = ONE, alpha: Enclosure = ONE
 ) -> Enclosure:
     return enclosure.matrix_product(mat1, mat2, self, alpha, beta)
 
@@ -133,7 +134,8 @@ def _clamp(self: Enclosure, min: Enclosure | None = None, max: Enclosure | None 
     return enclosure.clipped(self, min, max)
 
 
-def _arange(end: Enclosure, start: Enclosure = _ZERO, step: Enclosure = _ONE) -> Enclosure:
+def _arange(end: Enclosure, start: Enclosure = ZERO, step: Enclosure = ONE) -> Enclosure:
+    """Torch counts the elements from these Python numbers in float64, before it rounds them to the result's type."""
     return enclosure.progression(start, step, int(np.ceil((end.value - start.value) / step.value)))
 
 
@@ -151,7 +153,7 @@ def _comparison(compare: np.ufunc) -> Rule:
 
 
 def _equal(self: Enclosure, other: Enclosure) -> Enclosure:
-    return Enclosure.of(decided(np.less_equal, self, other) & decided(np.greater_equal, self, other))
+    return Enclosure.of(enclosure.are_equal(self, other))
 
 
 def _step(function: Callable[[Array], Any]) -> Rule:
@@ -160,11 +162,7 @@ def _step(function: Callable[[Array], Any]) -> Rule:
 
 def _arg_max(self: Enclosure, dim: int | None = None, keepdim: bool = False) -> Enclosure:
     """Torch documents that the first of equal values wins."""
-    lower, upper = self.ends
-    rivals = _along(np.sum, dim)(upper >= _along(np.max, dim)(lower))
-    if self.roundings and (rivals > 1).any():
-        raise NoEnclosure("its result depends on how a constant is rounded")
-    return Enclosure.of(np.asarray(np.argmax(self.value, axis=dim)))
+    return Enclosure.of(enclosure.arg_max(self, dim))
 
 
 COMPARISONS: dict[str, Rule] = {
@@ -173,41 +171,50 @@ COMPARISONS: dict[str, Rule] = {
     "gt": _comparison(np.greater),
     "le": _comparison(np.less_equal),
     "lt": _comparison(np.less),
-    "ne": lambda self, other: _ONE - _equal(self, other),
+    "ne": lambda self, other: ONE - _equal(self, other),
 }
 RULES: dict[str, Rule] = {
-    **{name: _function(name) for name in enclosure.FUNCTIONS},
+    **{name: _function(name) for name in functions.UNARY},
     **COMPARISONS,
     **dict.fromkeys(["amax", "max", "maximum"], _largest),
     **dict.fromkeys(["amin", "min", "minimum"], _smallest),
     **dict.fromkeys(["bmm", "mm"], lambda self, mat2: sum_of_products(np.matmul, self, mat2)),
     **dict.fromkeys(["clamp", "clamp_max", "clamp_min"], _clamp),
-    "_softmax": _softmax,
+    "_log_softmax": _softmax(functions.log_softmax),
+    "_softmax": _softmax(functions.softmax),
     "_weight_norm_interface": _weight_norm,
     "add": _add,
     "addmm": _addmm,
     "arange": _arange,
     "argmax": _arg_max,
     "argmin": lambda self, dim=None, keepdim=False: _arg_max(-self, dim),
+    "celu": lambda self, alpha=ONE: functions.celu(self, alpha),
     "ceil": _step(np.ceil),
+    "cumprod": lambda self, dim: enclosure.product(partial(np.cumprod, axis=dim), self),
     "cumsum": _cumsum,
     "div": _div,
     "dot": lambda self, tensor: sum_of_products(np.dot, self, tensor),
+    "elu": lambda self, alpha=ONE, scale=ONE, input_scale=ONE: functions.elu(self, alpha, scale, input_scale),
     "floor": _step(np.floor),
-    "hardtanh": lambda self, min_val=-_ONE, max_val=_ONE: enclosure.clipped(self, min_val, max_val),
+    "gelu": lambda self, approximate="none": functions.gelu(self, approximate=approximate),
+    "hardtanh": lambda self, min_val=-ONE, max_val=ONE: enclosure.clipped(self, min_val, max_val),
+    "leaky_relu": lambda self, negative_slope=_DEFAULT_LEAK: functions.leaky_relu(self, negative_slope),
     "linalg_vector_norm": _norm,
     "linspace": _linspace,
     "mean": _mean,
     "mul": lambda self, other: self * other,
     "mv": lambda self, vec: sum_of_products(np.matmul, self, vec),
+    "native_layer_norm": _layer_norm,
     "neg": lambda self: -self,
     "norm": lambda self, p=2, dim=None, keepdim=False: _norm(self, 2 if p is None else p, dim),
     "pow": _pow,
+    "prod": lambda self, dim=None, keepdim=False: enclosure.product(_along(np.prod, dim), self),
     "round": _step(np.round),
     "rsqrt": _rsqrt,
     "rsub": lambda self, other, alpha=None: _add(other, -self, alpha),
     "sgn": _step(np.sign),
     "sign": _step(np.sign),
+    "silu": lambda self: (self * enclosure.apply("sigmoid", self)).rounded(),
     "softplus": _softplus,
     "sqrt": _sqrt,
     "sub": lambda self, other, alpha=None: _add(self, -other, alpha),

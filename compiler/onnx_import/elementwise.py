@@ -7,7 +7,19 @@ import numpy as np
 from propc.compiler import enclosure, net
 from propc.compiler.enclosure import Enclosure
 from propc.compiler.onnx_import.builder import Builder
-from propc.compiler.onnx_import.values import Computed, Known, Unsupported, Value, exact, known, number, numbered
+from propc.compiler.onnx_import.values import (
+    DEFAULT_EPSILON,
+    DEFAULT_HARD_SLOPE,
+    DEFAULT_LEAK,
+    Computed,
+    Known,
+    Unsupported,
+    Value,
+    exact,
+    known,
+    number,
+    numbered,
+)
 
 _FUNCTIONS: list[net.FunctionName] = [
     "sigmoid",
@@ -23,7 +35,6 @@ _FUNCTIONS: list[net.FunctionName] = [
 ]
 _LARGEST_EXPONENT = 64
 _POW_ROUNDINGS = 8  # A library's `pow` is less accurate than a square root or a quotient.
-_DEFAULT_LEAK, _DEFAULT_HARD_SLOPE = float(np.float32(0.01)), float(np.float32(0.2))
 _FACTOR_ROUNDINGS = 4  # Of batch normalisation: a sum, a root, a reciprocal and a product.
 
 
@@ -65,7 +76,7 @@ def _parametric_relu(build: Builder, value: Value, slope: Value) -> Value:
     return build.sum(build.multiply(value, slope), build.multiply(build.relu(value), factor))
 
 
-def _leaky_relu(build: Builder, value: Value, *, alpha: float = _DEFAULT_LEAK) -> Value:
+def _leaky_relu(build: Builder, value: Value, *, alpha: float = DEFAULT_LEAK) -> Value:
     return _parametric_relu(build, value, number(alpha))
 
 
@@ -108,7 +119,7 @@ def _clip(
     return build.subtract(raised, _excess(build, value if is_ordered else raised, build.reshaped(ceiling, ())))
 
 
-def _hard_sigmoid(build: Builder, value: Value, *, alpha: float = _DEFAULT_HARD_SLOPE, beta: float = 0.5) -> Value:
+def _hard_sigmoid(build: Builder, value: Value, *, alpha: float = DEFAULT_HARD_SLOPE, beta: float = 0.5) -> Value:
     return _clip(build, build.sum(build.multiply(value, number(alpha)), number(beta)), min=0, max=1)
 
 
@@ -132,7 +143,7 @@ def _batch_normalization(
     build: Builder,
     value: Value,
     *statistics: Value,
-    epsilon: float = float(np.float32(1e-5)),
+    epsilon: float = DEFAULT_EPSILON,
     momentum: float = 0.0,  # It acts only in training.
     spatial: int = 1,
     training_mode: int = 0,

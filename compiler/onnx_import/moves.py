@@ -3,6 +3,7 @@
 Running one on element numbers shows where each goes, with every attribute and opset treated as ONNX Runtime does.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 
 from propc.compiler import enclosure
 from propc.compiler.onnx_import.builder import Builder
-from propc.compiler.onnx_import.constants import same_at_both_ends
 from propc.compiler.onnx_import.values import (
     Computed,
     Known,
@@ -66,13 +66,28 @@ def move(
             start += operand.size
         else:
             feeds.append(known(operand, "shape, index or condition") if operand else None)
-    results = same_at_both_ends(feeds, {key: value for key, value in attributes.items() if key != "value"}, run)
+    results = _same_at_both_ends(feeds, {key: value for key, value in attributes.items() if key != "value"}, run)
     values = [_picked(build, sources, picks.astype(np.int64)) for picks in results]
     if isinstance(only := sources[-1], Computed) and len(moved) == 1 and all(picks.all() for picks in results):
         return [replace(build.computed(value), whole=only.whole) for value in values]
     if any(map(is_computed_integer, sources)):
         raise Unsupported("it joins integers that depend on the input with others")
     return values
+
+
+def _same_at_both_ends(feeds: Sequence[Array | Known | None], attributes: Mapping[str, Any], run: Run) -> list[Array]:
+    """The results, if no rounding can change them. Only a scale can be inexact, and each place is monotone in it."""
+    results = run([feed.in_runtime if isinstance(feed, Known) else feed for feed in feeds], attributes)
+    if not any(isinstance(feed, Known) and feed.error for feed in feeds):
+        return results
+    for corner in itertools.product(*(feed.ends if isinstance(feed, Known) else [feed] for feed in feeds)):
+        try:
+            others = run(corner, attributes)
+        except Unsupported:  # Such as for a scale just below 1, which Upsample does not take.
+            raise Unsupported(enclosure.DEPENDS_ON_ROUNDING) from None
+        if not all(map(np.array_equal, results, others)):
+            raise Unsupported(enclosure.DEPENDS_ON_ROUNDING)
+    return results
 
 
 def _picked(build: Builder, sources: Sequence[Value], picks: Array) -> Value:
@@ -84,6 +99,6 @@ def _picked(build: Builder, sources: Sequence[Value], picks: Array) -> Value:
         return np.asarray(np.concatenate([array.ravel() for array in arrays])[picks])
 
     as_run = pick(*(constant.in_runtime for constant in constants)).astype(constants[1].in_runtime.dtype)
-    if not any(constant.error for constant in constants):
+    if not picks.size or not any(constant.error for constant in constants):
         return Known(as_run)
     return Known.of(enclosure.joined(pick, [constant.enclosure for constant in constants]), as_run)

@@ -18,6 +18,10 @@ from propc.speclang.numbers import Array
 Shape = tuple[int, ...]
 Run = Callable[[Sequence[Array | None], Mapping[str, Any]], list[Array]]  # One node alone, in ONNX Runtime.
 LARGEST_WHOLE = 2**24  # Up to here, float32 holds every whole number.
+# The defaults of attributes, which are float32.
+DEFAULT_LEAK = float(np.float32(0.01))
+DEFAULT_HARD_SLOPE = float(np.float32(0.2))
+DEFAULT_EPSILON = float(np.float32(1e-5))
 
 
 class Unsupported(Exception):

@@ -14,7 +14,7 @@ from propc.compiler import net
 from propc.compiler.enclosure import NoEnclosure
 from propc.compiler.onnx_import import counting, elementwise, matrices, moves, reductions, windows
 from propc.compiler.onnx_import.builder import Builder
-from propc.compiler.onnx_import.constants import folded
+from propc.compiler.onnx_import.constants import NotFolded, folded
 from propc.compiler.onnx_import.tidying import finished
 from propc.compiler.onnx_import.values import (
     Computed,
@@ -32,7 +32,7 @@ from propc.speclang.numbers import Array, FloatType
 
 RULES = counting.RULES | elementwise.RULES | matrices.RULES | reductions.RULES | windows.RULES
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "SequenceMap")
+_NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "SequenceMap")
 
 
 def import_net(model: onnx.ModelProto, inputs: dict[str, Shape], dtype: FloatType, origin: str) -> net.Net:
@@ -119,14 +119,16 @@ class _Walk:
                 return moves.move(self.build, operator, operands, attributes, run)
             results = run([operand.array if isinstance(operand, Known) else None for operand in operands], attributes)
             return list(map(Known, results, node.output))
-        if is_constant:
+        if is_constant and operator != "Dropout":  # Its rule passes a constant on, unless it is in training mode.
             if operator.startswith(_NOT_CONSTANT):
                 raise Unsupported("its value may not be constant")
             constants = [operand if isinstance(operand, Known) else None for operand in operands]
-            if found := folded(self.build, operator, constants, attributes, run):
-                named = zip(found, node.output, strict=True)
+            try:
+                named = zip(folded(self.build, operator, constants, attributes, run), node.output, strict=True)
+            except NotFolded as reason:
+                operands = [self._unfolded(operator, constants[0], reason), *operands[1:]]
+            else:
                 return [value if value.error else replace(value, name=name) for value, name in named]
-            operands = [self._unfolded(operator, constants[0]), *operands[1:]]
         if operator not in RULES:
             raise Unsupported
         for name in sorted(attributes.keys() - keyword_parameters(RULES[operator])):
@@ -141,10 +143,10 @@ class _Walk:
         is_count = operator == "ReduceSum" and is_computed_integer(given[0])
         return [counting.counted(self.build, result, given[0]) if is_count else result]
 
-    def _unfolded(self, operator: str, first: Known | None) -> Computed:
+    def _unfolded(self, operator: str, first: Known | None, reason: NotFolded) -> Computed:
         """The first operand as a node, so that the checker bounds the operator's error as it does any other's."""
         if operator not in RULES or first is None or first.in_runtime.dtype not in (np.float32, np.float64):
-            raise Unsupported("the error of its constant result has no bound")
+            raise reason
         if first.in_runtime.dtype == np.float32:
             self.build.dtype = np.float32
         return self.build.computed(first)
