@@ -64,6 +64,7 @@ class PropertyModelWrapper:
         self.model, self.verification_model = model, model if verification_model is None else verification_model
         _check_extends(self.verification_model, model)
         try:
+            torch.zeros(1, device=torch.device(device)).cpu()  # Moving to `meta` would wipe the weights.
             self.verification_model.to(device)
         except (AssertionError, RuntimeError, TypeError) as error:  # A build of torch without CUDA asserts.
             raise PropcError(f"cannot use the device {device!r}: {error}") from error
