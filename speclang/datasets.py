@@ -10,14 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from propc.speclang.csv_layout import WITH_DECIMAL_COMMA, Row, check_commas, check_header_and_index, check_lone_header
+from propc.speclang.csv_layout import (
+    WITH_DECIMAL_COMMA,
+    Row,
+    check_commas,
+    check_header_and_index,
+    check_header_by_length,
+)
 from propc.speclang.errors import LimitError, PropcError
 from propc.speclang.files import StrPath, format_suffix, read_bytes, read_source
 from propc.speclang.limits import MAX_MATRIX_ENTRIES, MAX_TENSOR_AXES
-from propc.speclang.numbers import Array
+from propc.speclang.numbers import Array, parse_number
 from propc.speclang.tensors import Notation, Quantity
 
-_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,100}\.?[0-9]{0,400}|\.[0-9]{1,400})(?:[eE][-+]?0*[0-9]{1,2})?")
+_ANY_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_USUAL_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,100}\.?[0-9]{0,400}|\.[0-9]{1,400})(?:[eE][-+]?0*[0-9]{1,2})?")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _DECIMAL_COMMA = re.compile(WITH_DECIMAL_COMMA)
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -34,7 +41,7 @@ def check_lengths(sources: Mapping[str, Any], arrays: Mapping[str, Array]) -> No
     for name, array in arrays.items():
         source = sources[name]
         if isinstance(source, str | os.PathLike) and format_suffix(source) == ".csv":
-            check_lone_header(
+            check_header_by_length(
                 source, array, {len(other) for other in arrays.values() if other is not array and other.ndim}
             )
 
@@ -80,11 +87,15 @@ def csv_rows(path: StrPath) -> list[Row]:
     text = read_source(path).text
     outside_lists = re.sub(r"\[\([^\]\n]{0,9999}\]", "", text)  # A list of networks has commas of its own.
     delimiter = next((mark for mark in ",;\t" if mark in outside_lists), ",")
-    return [(line, cells) for line, cells in _split(path, text, delimiter) if cells]
+    rows = [(line, cells) for line, cells in _split(path, text, delimiter) if cells]
+    for _, cells in rows:
+        while not cells[-1]:
+            cells.pop()
+    return rows
 
 
 def _split(path: StrPath, text: str, delimiter: str) -> list[Row]:
-    """Every row, trimmed as `csv_rows` says. A blank one has no cells."""
+    """Every row, with its cells trimmed. A blank one has no cells, and a delimiter at a line's end starts none."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     known: dict[str, str] = {}  # Where data repeats its values, one text serves them all.
@@ -93,7 +104,9 @@ def _split(path: StrPath, text: str, delimiter: str) -> list[Row]:
             cells = list(map(str.strip, row))
             if len(known) < _MOST_REPEATED:
                 cells = list(map(known.setdefault, cells, cells))
-            while cells and not cells[-1]:
+            if not any(cells):
+                cells = []
+            elif not cells[-1]:
                 cells.pop()
             rows.append((reader.line_num, cells))
     except csv.Error as error:
@@ -116,7 +129,7 @@ def _read_csv(path: StrPath) -> Array:
     is_whole = _check_numbers(path, rows)
     _check_widths(path, rows)
     if len(rows) < len(every_row):
-        _check_blank_rows(path, every_row, lines)
+        _check_blank_rows(path, every_row, lines, delimiter)
     check_header_and_index(path, rows)
     array = np.array([cells for _, cells in rows], object)
     if is_whole:
@@ -160,21 +173,35 @@ def _check_numbers(path: StrPath, rows: list[Row]) -> bool:
     is_whole = True
     for line, cells in rows:
         if not checked.issuperset(cells):
-            for cell in filterfalse(_NUMBER.fullmatch, cells):
-                raise _not_a_number(f"{path}:{line}: column {cells.index(cell) + 1}", cell, line == rows[0][0])
+            for cell in filterfalse(_USUAL_NUMBER.fullmatch, cells):
+                if problem := _problem_with(cell):
+                    place = f"{path}:{line}: column {cells.index(cell) + 1}"
+                    raise PropcError(f"{place} holds {cell[:40]!r}, {problem}", hint=_advice(cell, line == rows[0][0]))
             is_whole = is_whole and all(map(_INTEGER.fullmatch, cells))
             checked.update(cells if len(checked) < _MOST_REPEATED else ())
     return is_whole
 
 
-def _not_a_number(place: str, cell: str, is_first_row: bool) -> PropcError:
+def _problem_with(cell: str) -> str | None:
+    if not _ANY_NUMBER.fullmatch(cell):
+        return "which is not a number"
+    try:
+        parse_number(cell)
+    except PropcError as error:
+        return f"and {error.message}"
+    return None
+
+
+def _advice(cell: str, is_first_row: bool) -> str:
+    if _ANY_NUMBER.fullmatch(cell):
+        return "round it to a number within the limits"
     if not cell:
         hint = "fill in the blank cell, or delete its row from every data file"
     else:
         hint = "write numbers such as -0.25 or 1e-3, with a decimal point, and with commas between them"
     if is_first_row and not cell[:1].isdigit():
         hint += "\n      if this line is a header, delete it, or save with `to_csv(header=False, index=False)`"
-    return PropcError(f"{place} holds {cell[:40]!r}, which is not a number", hint=hint)
+    return hint
 
 
 def _check_widths(path: StrPath, rows: list[Row]) -> None:
@@ -185,18 +212,14 @@ def _check_widths(path: StrPath, rows: list[Row]) -> None:
             raise PropcError(f"{path}:{line}: this row has {len(cells)} numbers, and the first has {width}", hint=hint)
 
 
-def _check_blank_rows(path: StrPath, rows: list[Row], lines: list[str]) -> None:
-    """Skipping a row of missing values would move every later row up, away from its row in other files."""
+def _check_blank_rows(path: StrPath, rows: list[Row], lines: list[str], delimiter: str) -> None:
+    """Skipping a row of missing values would drop a member, and part later rows from theirs in other files."""
     last_filled = max(line for line, cells in rows if cells)
     is_one_column = all(len(cells) <= 1 for _, cells in rows)
     for line, cells in rows:
         if cells:
             continue
-        has_blank_cells = bool(lines[line - 1].strip(" "))  # Such as `,,` or `""`, and not an empty line.
-        if line < last_filled:
-            is_missing = has_blank_cells or is_one_column
-        else:
-            is_missing = is_one_column and '"' in lines[line - 1]
-        if is_missing:
+        has_blank_cells = delimiter in lines[line - 1] or '"' in lines[line - 1]  # Such as `,,` or `""`.
+        if has_blank_cells or (is_one_column and line < last_filled):
             hint = "fill it in, or delete the line, and the same row of any data file that goes with this one"
             raise PropcError(f"{path}:{line}: this row is blank", hint=hint)

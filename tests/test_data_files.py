@@ -32,9 +32,17 @@ def read(tmp_path, text):
     [
         ("0.5\n0.9\n\n\n", [0.5, 0.9]),
         ("\ufeff0\r\n7\r\n2\r\n", [0, 7, 2]),
-        ("0\n0.5\n1\n", [0, 0.5, 1]),
+        ("0.0\n0.5\n1\n", [0, 0.5, 1]),
+        ("1e-100\n2.5E+300\n", [1e-100, 2.5e300]),
+        ("0.5,\n0.25,\n", [0.5, 0.25]),
+        ("1,2,3,4\n5,6,7,8\n", [[1, 2, 3, 4], [5, 6, 7, 8]]),
+        ("255,128,200\n", [[255, 128, 200]]),
+        ("0,1,0,0\n0,0,0,1\n", [[0, 1, 0, 0], [0, 0, 0, 1]]),
+        ("1,234.5\n2,34.5\n", [[1, 234.5], [2, 34.5]]),
+        ("1.0,234.5\n2,345.5\n", [[1, 234.5], [2, 345.5]]),
+        ("2020,01,0.5\n", [[2020, 1, 0.5]]),
         ("0,0,255\n0,17,3\n", [[0, 0, 255], [0, 17, 3]]),
-        ("0,0,0,9\n0,4,0,0\n", [[0, 0, 0, 9], [0, 4, 0, 0]]),
+        ("0,0,17,9\n0,4,0,0\n", [[0, 0, 17, 9], [0, 4, 0, 0]]),
         ("0,1\n1,0\n", [[0, 1], [1, 0]]),
         ("0,1,0\n1,0,0\n", [[0, 1, 0], [1, 0, 0]]),
         ("3,-5\n2,9\n", [[3, -5], [2, 9]]),
@@ -42,7 +50,7 @@ def read(tmp_path, text):
         ("3;5\n2;9\n", [[3, 5], [2, 9]]),
         ("3\t5\n2\t9\n", [[3, 5], [2, 9]]),
         ("3,0.5\n7,0.25\n", [[3, 0.5], [7, 0.25]]),
-        ("0.5,\t1,\n\n0.25,\t2,\n,,\n", [[0.5, 1], [0.25, 2]]),
+        ("0.5,\t1,\n\n0.25,\t2,\n\t\n", [[0.5, 1], [0.25, 2]]),
         ("0,5;-1,25\n3;1,5E-01\n", [[0.5, -1.25], [3, 0.15]]),
         ("0,5\t0,25\n1,125\t2\n", [[0.5, 0.25], [1.125, 2]]),
         ('"0,5"\n"0,9"\n', [0.5, 0.9]),
@@ -63,7 +71,20 @@ def test_ordinary_files_are_read(tmp_path, text, expected):
         ("0,5,\n0,9,\n", ":1: `0,5` may be one number"),
         ("0,5, 1,5\n", ":1: `0,5` may be one number"),
         ("0,5,0,25\n", ":1: `0,5` may be one number"),
-        ("1,5,3,05\n", ":1: `3,05` may be one number"),
+        ("0,5,1,5\n", ":1: `0,5` may be one number"),
+        ("0,1,0,2,0,0\n", ":1: `0,1` may be one number"),
+        ("1,5,2,5\n3,5,4,25\n", ":1: `1,5` may be one number"),
+        ("-0,5,7,5\n", ":1: `-0,5` may be one number"),
+        ("9,5E-03,2,5E-03\n", ":1: `9,5E-03` may be one number"),
+        ("1,0\n1,1\n", ":1: `1,0` may be one number"),
+        ("1,234.5\n2,345.5\n", ":1: `1,234.5` may be one number with a thousands separator"),
+        ("0.5,1,200.5\n0.5,2,050.25\n", ":2: `2,050.25` may be one number with a thousands separator"),
+        ("0.5,1\n,\n", ":2: this row is blank"),
+        ("0.5,,\n0.25,,\n", ":1: column 2 holds ''"),
+        ("0\n0.5\n1\n", ":1: this row may be a header"),
+        ("0.5\n4.9e-324\n", ":2: column 1 holds '4.9e-324', and this number is too small"),
+        ("1e400\n", "this number is too large"),
+        ("7,5,3,05\n", ":1: `3,05` may be one number"),
         ("1.250,5\n0,5\n", ":2: `0,5` may be one number"),
         ("1,5;\n2,5;\n", ":1: `1,5` may be one number"),
         ("1,234;5\n", ":1: `1,234` may have a decimal comma or a thousands separator"),
@@ -109,6 +130,28 @@ def test_a_header_above_labels_shows_in_their_number(load, tmp_path):
         first_requirement("0\n2\n1\n")
     assert first_requirement("2\n1\n") == "y[2] > 0"
     assert first_requirement("0\n2\n") == first_requirement("0.0\n2\n1\n") == "y[0] > 0"
+
+
+def test_a_header_above_one_hot_pairs_shows_in_their_number(load, tmp_path):
+    text = "data points, hot\ninput x in [0, 1]\noutput y[2]\n"
+    text += "property p for i in range(2) { assume x == points[i] require hot[i] @ y > 0 }"
+    load(text, data={"points": [0.5, 0.25], "hot": written(tmp_path, "0,1\n1,0\n")})
+    with pytest.raises(propc.PropcError, match=":1: this `0,1` may be a header"):
+        load(text, data={"points": [0.5, 0.25], "hot": written(tmp_path, "0,1\n1,0\n0,1\n")})
+
+
+@pytest.mark.parametrize("form", ["%.18e", "%d", "%g", "%.3f"])
+def test_tables_from_numpy_are_read(tmp_path, form):
+    random = np.random.default_rng(0)
+    pixels = random.integers(256, size=(5, 64)) * (random.random((5, 64)) < 0.2)
+    for table in (pixels, np.eye(10)[[3, 0, 7]], np.eye(2)[[1, 0, 0]], np.array([0, 3, 1])):
+        np.savetxt(tmp_path / "saved.csv", table, form, ",")
+        assert read(tmp_path, (tmp_path / "saved.csv").read_text()) == table.tolist()
+
+
+def test_tiny_probabilities_are_limits_like_any_other(load, tmp_path):
+    report = propc.certify(load(RADII, data={"eps": written(tmp_path, "3.72e-144\n0.5\n")}), identity(2))
+    assert [prop.outcome for prop in report.properties] == ["certified", "violated"]
 
 
 @pytest.mark.parametrize("text", ["0.5\n0.9\n", '"0,5"\n"0,9"\n'])
