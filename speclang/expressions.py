@@ -12,9 +12,9 @@ from lark import Token
 
 from propc.speclang import piecewise
 from propc.speclang.affine import Affine
-from propc.speclang.ambiguity import two_readings
-from propc.speclang.ambiguity.conditions import Conditions
-from propc.speclang.ambiguity.loops import Loops, are_mirrored, as_range, reads_like_a_range
+from propc.speclang.ambiguity.conditions import Conditions, Side
+from propc.speclang.ambiguity.labels import check_choices, check_label, check_winner
+from propc.speclang.ambiguity.loops import Loops, as_range, is_table_of_records, reads_like_a_range
 from propc.speclang.errors import PropcError, Source, Span, did_you_mean
 from propc.speclang.evaluation import holds
 from propc.speclang.formula import FALSE, TRUE, And, Atom, Bounds, Formula, Not, Or, nodes, reads_outputs
@@ -47,7 +47,6 @@ class Evaluator:
         self.algebra = TensorAlgebra(allowance=4 * len(source.text))
         self.members: Members | None = None  # While a family is being read.
         self.used: set[str] = set()
-        self.labels: dict[Quantity, int] = {}  # The size of each label's axis.
         self.loops = Loops(source)
         self.conditions = Conditions(source, self.loops)
         self._literals: dict[str, Quantity] = {}
@@ -147,10 +146,12 @@ class Evaluator:
 
     def _list(self, parts: list[Any], scope: Scope, span: Span) -> Quantity:
         items = self._quantities(parts, scope)
-        if all(item in self.labels for item in items):
+        if all(item.is_label for item in items):
             notation = Notation.POINTS
+        elif all(part.data in ("list", "numbers") for part in parts):
+            notation = Notation.TABLE
         else:
-            notation = Notation.MIRRORED if are_mirrored(self.source, parts) else Notation.BRACKETS
+            notation = Notation.BRACKETS
         return replace(self.algebra.stack(items, span), notation=notation)
 
     def _negation(self, parts: list[Any], scope: Scope, span: Span) -> Formula:
@@ -190,7 +191,7 @@ class Evaluator:
         items = self.quantity(node, scope)
         if node.data in ("list", "set", "numbers") and items.is_whole:
             items = replace(items, is_index=True)
-        if reads_like_a_range(items):
+        if reads_like_a_range(items, self.span(node)):
             items = replace(items, pair_loops=items.pair_loops | {self.span(binder)})
         return items
 
@@ -209,7 +210,7 @@ class Evaluator:
         self.loops.note_count(self.span(binder), len(terms))
         if not terms:
             self.conditions.note_empty_quantifier(formula, keyword == "forall", self.span(binder))
-        elif reads_like_a_range(items):
+        elif self.span(binder) in items.pair_loops and not is_table_of_records(items, binder, [body]):
             is_solvable = keyword == "exists" and items.shape == (2,)
             self.loops.note_pair(binder, as_range(self.source, binder, body, terms[0]) if is_solvable else None)
         return formula
@@ -221,7 +222,8 @@ class Evaluator:
             outer_scopes, scopes = scopes, []
             for outer in outer_scopes:
                 domain = self.domain(binder, outer)
-                if not is_summed and reads_like_a_range(domain):  # A range has a minimum, but no sum.
+                is_pair = self.span(binder) in domain.pair_loops and not is_table_of_records(domain, binder, [body])
+                if is_pair and not is_summed:  # A range has a minimum, but no sum.
                     self.loops.note_pair(binder)
                 scopes += self._bindings(binder, domain, outer)
         items = [self.quantity(body, inner) for inner in scopes]
@@ -233,8 +235,8 @@ class Evaluator:
         links = zip(parts[1::2], pairwise(values), strict=True)
         formula = And(tuple(self.compare(a, str(operator), b, span) for operator, (a, b) in links), span)
         if any(isinstance(value, Quantity) and value.shape for value in values):
-            sides = [(part, v) for part, v in zip(parts[::2], values, strict=True) if isinstance(v, Quantity)]
-            self.conditions.note_test(formula, sides, span)
+            sides = [Side(part, (v,)) for part, v in zip(parts[::2], values, strict=True) if isinstance(v, Quantity)]
+            self.conditions.note_test(formula, sides, span, is_equality={"==", "!="}.issuperset(parts[1::2]))
             if "!=" in parts[1::2]:
                 self.conditions.note_negated_test(formula, scope)
         return formula
@@ -254,25 +256,15 @@ class Evaluator:
         choice, index = (left, right) if isinstance(left, Choice) else (right, left)
         if is_equality and isinstance(choice, Choice) and isinstance(index, Quantity | Choice):
             if isinstance(index, Quantity):
-                self._check_label(choice, index, span)
+                check_winner(index, choice.scores, span)
                 self.loops.note_index(index)
                 formula = self._wins(choice, index.integer(span), span)
             else:
+                check_choices(choice.scores, index.scores, span)
                 shared = range(min(choice.scores.array.size, index.scores.array.size))
                 formula = Or(tuple(And((self._wins(choice, k, span), self._wins(index, k, span))) for k in shared))
             return formula if operator == "==" else Not(formula, span)
         raise PropcError(f"`{operator}` cannot compare {kind_of(left)} with {kind_of(right)}", span)
-
-    def _check_label(self, choice: Choice, index: Quantity, span: Span) -> None:
-        """In `argmax(y[1:]) == left`, the label counts from `y[0]` and the `argmax` from `y[1]`."""
-        size = choice.scores.array.size
-        if self.labels.get(index, size) > size and not choice.is_prefix:
-            raise two_readings(
-                f"this label is an index among {self.labels[index]} scores, but the choice is among {size}",
-                span,
-                "for the labelled score, compare it with the others, as in `y[label] >= y[1:]`",
-                "for a place among these scores, write its number, counting from 0",
-            )
 
     def _wins(self, choice: Choice, winner: int, span: Span) -> Formula:
         self.algebra.charge(choice.scores.array.size, span)
@@ -315,15 +307,20 @@ class Evaluator:
             if isinstance(form, Affine) and form.reads_data and not form.split_data()[0].terms:
                 operand = self.members.look_up(operand, form, self.span(subscripts[0]))
                 subscripts = subscripts[1:]
-        key = [self._subscript(part, size, scope) for part, size in zip(subscripts, operand.shape, strict=False)]
+        key = [
+            self._subscript(part, operand, size, scope) for part, size in zip(subscripts, operand.shape, strict=False)
+        ]
         if sum(isinstance(part, list) for part in key) > 1:
             raise PropcError("only one axis at a time can take a list of indices", span)
-        return operand.with_array(operand.array[(*key, ...)])
+        return operand.select(key)
 
-    def _subscript(self, node: Node, size: int, scope: Scope) -> Any:
+    def _subscript(self, node: Node, operand: Quantity, size: int, scope: Scope) -> Any:
         span = self.span(node)
         if node.data == "slice":
-            ends = [None if part is None else self.integer(part, scope) for part in node.children]
+            ends = [
+                None if part is None else self._place(part, operand, scope).integer(self.span(part))
+                for part in node.children
+            ]
             if ends[2:] == [0]:
                 raise PropcError("the step of a slice cannot be zero", span)
             if any(end is not None and abs(end) > size for end in ends[:2]):
@@ -333,13 +330,19 @@ class Evaluator:
         if (index := self._plain_index(node, scope)) is not None and -size <= index < size:
             self.algebra.charge(_NODE_COST * len(node.children), span)
             return index
-        value = self.quantity(node, scope)
-        self.loops.note_index(value)
+        value = self._place(node, operand, scope)
         indices = [item.integer(span) for item in (value.rows(span) if value.shape else [value])]
         for index in indices:
             if not -size <= index < size:
                 raise PropcError(f"index {index} is outside an axis of size {size}", span)
         return indices if value.shape else indices[0]
+
+    def _place(self, node: Node, operand: Quantity, scope: Scope) -> Quantity:
+        """An index into `operand`, a list of them, or an end of a slice."""
+        place = self.quantity(node, scope)
+        self.loops.note_index(place)
+        check_label(place, operand, self.span(node))
+        return place
 
     def _plain_index(self, node: Node, scope: Scope) -> int | None:
         """The value of a subscript like `2 * i + 1`, in plain integers. None if it needs the general rules."""
@@ -397,13 +400,4 @@ class Evaluator:
         if name == "range":
             for operand in operands:
                 self.loops.note_index(operand)
-        result = builtin(self.algebra, name, operands, is_generator, span)
-        return replace(result, is_prefix=_is_prefix(first)) if isinstance(result, Choice) else result
-
-
-def _is_prefix(node: Node) -> bool:
-    """Whether it is written `y[:n]` or `y[0:n]`."""
-    if node.data != "index" or node.children[-1].data != "slice":
-        return False
-    start, _, *step = node.children[-1].children
-    return not any(step) and (start is None or start.children == ["0"])
+        return builtin(self.algebra, name, operands, is_generator, span)

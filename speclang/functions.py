@@ -29,7 +29,7 @@ def builtin(algebra: TensorAlgebra, name: str, operands: list[Quantity], is_gene
                 raise PropcError(f"`{name}` of nothing has no value", span)
             return Choice(first, name == "argmax")
         case "flatten":
-            return first.with_array(first.array.reshape(-1))
+            return first.with_array(first.array.reshape(-1), first.origin)
         case "len":
             return Quantity.number(first.length(span), is_index=True)
         case "range":

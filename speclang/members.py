@@ -83,9 +83,11 @@ class Members:
         """A row of `data`, held from column `first` on."""
         variables = FIRST_DATUM + first + np.arange(data.array[:1].size).reshape(data.shape[1:])
         if self._fixed.isdisjoint(variables.flat):
-            return Quantity(np.asarray(variables), is_index=data.is_index, holds="variables")
+            return Quantity(
+                np.asarray(variables), is_index=data.is_index, holds="variables", label_axes=data.label_axes
+            )
         scalars = [
             self.table.fill(blank, self._group[0]) if blank.terms[0][0] in self._fixed else blank
             for blank in map(Affine.variable, variables.ravel().tolist())
         ]
-        return Quantity(tensor(scalars, data.shape[1:]), is_index=data.is_index)
+        return Quantity(tensor(scalars, data.shape[1:]), is_index=data.is_index, label_axes=data.label_axes)

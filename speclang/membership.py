@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from propc.speclang import piecewise
 from propc.speclang.affine import Affine
 from propc.speclang.ambiguity import two_readings
+from propc.speclang.ambiguity.conditions import Side
 from propc.speclang.errors import PropcError, Span
 from propc.speclang.evaluation import holds
 from propc.speclang.formula import And, Formula, Not, Or
-from propc.speclang.numbers import Floats, Rationals, format_number
+from propc.speclang.numbers import format_number
 from propc.speclang.parsing import Node
 from propc.speclang.scopes import Scope, Value
 from propc.speclang.tensors import Notation, Quantity
@@ -29,7 +29,7 @@ def membership(evaluator: Evaluator, parts: list[Any], scope: Scope, span: Span)
     left = evaluator.value(subject, scope)
     if container.data in ("list", "set"):  # The items stay apart, since the ends of a range may differ in shape.
         items = [evaluator.quantity(item, scope) for item in container.children]
-        are_points = container.data == "set" or all(item in evaluator.labels for item in items)
+        are_points = container.data == "set" or all(item.is_label for item in items)
     else:
         whole = evaluator.quantity(container, scope)
         items, are_points = list(whole.rows(span)), whole.notation is Notation.POINTS
@@ -50,8 +50,12 @@ def membership(evaluator: Evaluator, parts: list[Any], scope: Scope, span: Span)
         formula = _one_of(evaluator, left, items, span)
     if negated:
         formula = Not(formula, span)
-    if isinstance(left, Quantity) and not any(item.shape for item in items):
-        evaluator.conditions.note_test(formula, [(subject, left)], span)
+    if isinstance(left, Quantity) and (left.shape or left.reads_model):
+        if container.data in ("list", "set"):
+            sides = [Side(node, (item,)) for node, item in zip(container.children, items, strict=True)]
+        else:
+            sides = [Side(container, tuple(items))]
+        evaluator.conditions.note_test(formula, [Side(subject, (left,)), *sides], span, is_equality=not is_range)
         if negated:
             evaluator.conditions.note_negated_test(formula, scope)
     return formula
@@ -133,8 +137,8 @@ def check_pairs(evaluator: Evaluator, ends: Sequence[Quantity], container: Node)
     if not is_table or any(end.shape != (2,) or end.reads_model for end in ends):
         return
     span = evaluator.span(container)
-    if all(map(_is_constant, ends)):
-        (a, b), (c, d) = (_nearest(end, span) for end in ends)
+    if all(end.is_constant for end in ends):
+        (a, b), (c, d) = (end.nearest(span) for end in ends)
         could_be_ranges = a <= b and c <= d and (a < b or c < d)
         if b == c or not could_be_ranges:
             return
@@ -146,25 +150,14 @@ def check_pairs(evaluator: Evaluator, ends: Sequence[Quantity], container: Node)
     )
 
 
-def _is_constant(quantity: Quantity) -> bool:
-    return quantity.holds == "numbers" or all(piecewise.constant_of(scalar) is not None for scalar in quantity.flat)
-
-
-def _nearest(constant: Quantity, span: Span) -> Floats:
-    numbers = constant.numbers(span)
-    if numbers.dtype != object:
-        return numbers.astype(np.float64)
-    return Rationals.from_text(numbers.ravel().tolist()).nearest.reshape(numbers.shape)
-
-
 def _is_reversed(evaluator: Evaluator, low: Quantity, high: Quantity, span: Span) -> bool:
     """Whether `low` is above `high` for some element, whatever the inputs and outputs are."""
     try:
         np.broadcast_shapes(low.shape, high.shape)
     except ValueError:
         return False  # The comparison reports it.
-    if _is_constant(low) and _is_constant(high):
-        return bool((_nearest(low, span) > _nearest(high, span)).any())
+    if low.is_constant and high.is_constant:
+        return bool((low.nearest(span) > high.nearest(span)).any())
     for low_end, high_end in np.broadcast(low.elements, high.elements):
         if isinstance(low_end, Affine) and isinstance(high_end, Affine):
             width = high_end - low_end

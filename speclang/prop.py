@@ -12,7 +12,7 @@ import numpy as np
 from lark import Token
 
 from propc.speclang.affine import FIRST_OUTPUT
-from propc.speclang.ambiguity.loops import as_range, count_uses, only_moves_limits, reads_like_a_range
+from propc.speclang.ambiguity.loops import as_range, count_uses, is_table_of_records, only_moves_limits
 from propc.speclang.datasets import check_lengths, load_data
 from propc.speclang.declarations import Declaration, read_declaration, unquote
 from propc.speclang.errors import Errors, PropcError, Source, Span, did_you_mean
@@ -26,7 +26,7 @@ from propc.speclang.parsing import Node
 from propc.speclang.prop_syntax import parse_tree
 from propc.speclang.scopes import CONSTANTS, AlreadyReported, Function, RunNames, Scope, Unqualified, Unusable, Value
 from propc.speclang.spec import ARITHMETICS, Arithmetic, Property, Run, Signature, Spec, Tensor, Variant
-from propc.speclang.tensors import Notation, Quantity, bounds
+from propc.speclang.tensors import Notation, Origin, Quantity, bounds
 
 
 def parse_prop(
@@ -195,7 +195,7 @@ class _Reader:
                 raise PropcError("this declaration follows a property", self.span(statement), hint)
             declaration = read_declaration(self.evaluator, statement, self.scope, self.labels)
             for index, label in enumerate(declaration.labels):
-                self._define(label, self.scope, partial(self._label, index, len(declaration.labels)), must_use=False)
+                self._define(label, self.scope, partial(_label, index, declaration.tensor.labels), must_use=False)
             self.labels.add(declaration.tensor.labels)
             siblings = [d.tensor for d in model.declarations if d.is_input == declaration.is_input]
             model.declarations.append(declaration)
@@ -204,11 +204,6 @@ class _Reader:
         keyword, name = statement.children[:2]
         defined = self._define(name, self.scope if scope is None else scope, value, must_use=keyword != "input")
         model.is_broken |= not defined
-
-    def _label(self, index: int, axis_size: int) -> Quantity:
-        label = Quantity.number(index, is_index=True)
-        self.evaluator.labels[label] = axis_size
-        return label
 
     def _model(self, statement: Node) -> None:
         name, *body = statement.children
@@ -351,7 +346,8 @@ class _Reader:
             requirements, requirement_of = members.groups(lambda: self._formula("require", body, scope()))
         finally:
             self.evaluator.members = None
-        if reads_like_a_range(domain) and domain.notation is not Notation.DATA:  # A data set may well have two rows.
+        is_data = domain.notation is Notation.DATA or is_table_of_records(domain, binder, body, by_field=True)
+        if span in domain.pair_loops and not is_data:  # A data set may well have two rows.
             is_one_formula = not condition and len(assumptions) == len(requirements) == 1
             width = domain.array[:1].size
             if not (is_one_formula and all(only_moves_limits(f, width) for f in (*assumptions, *requirements))):
@@ -372,9 +368,14 @@ class _Reader:
         return None
 
 
+def _label(index: int, labels: tuple[str, ...]) -> Quantity:
+    return replace(Quantity.number(index, is_index=True), label_axes=frozenset([labels]))
+
+
 def _variables(declaration: Declaration, earlier: list[Tensor], span: Span) -> Quantity:
     tensor, first = declaration.tensor, sum(tensor.size for tensor in earlier)
     if first + tensor.size > MAX_TENSOR_SIZE:
         raise PropcError(f"a property may have at most {MAX_TENSOR_SIZE:,} inputs, and as many outputs", span)
     numbers = np.arange(tensor.size) + first + (0 if declaration.is_input else FIRST_OUTPUT)
-    return Quantity(numbers.reshape(tensor.shape), tensor.unit, holds="variables")
+    origin = Origin(tensor.labels, tensor.size, range(tensor.size)) if tensor.labels else None
+    return Quantity(numbers.reshape(tensor.shape), tensor.unit, holds="variables", origin=origin)

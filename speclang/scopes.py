@@ -19,7 +19,6 @@ class Choice:
 
     scores: Quantity
     largest: bool
-    is_prefix: bool = False  # The scores are written `y[:n]`, so they keep the indices of `y`.
 
 
 @dataclass(frozen=True, slots=True)

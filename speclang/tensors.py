@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT, Affine
 from propc.speclang.errors import LimitError, PropcError, Span
 from propc.speclang.formula import And, Bounds, Formula, Not
 from propc.speclang.limits import MAX_TENSOR_AXES, MAX_UNROLLED
-from propc.speclang.numbers import Array, Rationals, exact_texts, format_number
+from propc.speclang.numbers import Array, Floats, Rationals, exact_texts, format_number
 from propc.speclang.piecewise import Scalar
 
 _FEW = 8
@@ -27,9 +27,28 @@ class Notation(Enum):
 
     OTHER = auto()
     BRACKETS = auto()  # `[a, b]`
-    MIRRORED = auto()  # `[-e, e]` or `[c - e, c + e]`
+    TABLE = auto()  # `[[a, b], [c, d]]`, with every row written out
     POINTS = auto()  # `{a, b}`, `range(...)` or a list of labels
     DATA = auto()  # An array that `--data` binds
+
+
+class Origin(NamedTuple):
+    """The axis that a vector's elements were taken from, or a single element was."""
+
+    labels: tuple[str, ...]
+    size: int
+    places: Sequence[int]  # Along that axis, for each element.
+
+    @property
+    def is_prefix(self) -> bool:
+        """Whether each element has kept its index."""
+        indices = range(len(self.places))
+        return self.places == indices or list(self.places) == list(indices)
+
+    def take(self, key: int | slice | list[int]) -> Origin:
+        if isinstance(key, slice):
+            return Origin(self.labels, self.size, self.places[key])
+        return Origin(self.labels, self.size, [self.places[k] for k in (key if isinstance(key, list) else [key])])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,6 +61,8 @@ class Quantity:
     holds: Literal["scalars", "variables", "numbers"] = "scalars"  # Numbers are ints, floats or decimal texts.
     notation: Notation = Notation.OTHER
     pair_loops: frozenset[Span] = frozenset()  # The loops over two numbers whose names it was computed from.
+    label_axes: frozenset[tuple[str, ...]] = frozenset()  # For a label or a list of them, the labels of its axis.
+    origin: Origin | None = None  # For a labelled tensor, or a part of any.
 
     @staticmethod
     def number(value: Fraction | int, is_index: bool = False) -> Quantity:
@@ -71,11 +92,30 @@ class Quantity:
         """Whether it depends on an input or an output."""
         return self.holds != "numbers" and any(v < FIRST_DATUM for s in self.flat for v in piecewise.variables(s))
 
-    def with_array(self, array: Array) -> Quantity:
+    @property
+    def is_constant(self) -> bool:
+        return self.holds == "numbers" or all(piecewise.constant_of(scalar) is not None for scalar in self.flat)
+
+    @property
+    def is_label(self) -> bool:
+        return bool(self.label_axes) and not self.shape
+
+    def with_array(self, array: Array, origin: Origin | None = None) -> Quantity:
         # A row of nested brackets is in brackets too, but a row of a set is no set.
-        keeps_notation = array.ndim == self.array.ndim or self.notation is Notation.BRACKETS
+        keeps_notation = array.ndim == self.array.ndim or self.notation in (Notation.BRACKETS, Notation.TABLE)
         notation = self.notation if keeps_notation else Notation.OTHER
-        return Quantity(array, self.unit, self.is_index, self.holds, notation, self.pair_loops)
+        return Quantity(array, self.unit, self.is_index, self.holds, notation, self.pair_loops, self.label_axes, origin)
+
+    def select(self, key: Sequence[int | slice | list[int]]) -> Quantity:
+        """`self[key]`, for a key with at most one list."""
+        array = self.array[(*key, ...)]
+        origin = None
+        if array.ndim == 1 or self.array.ndim == 1:
+            axis = next((axis for axis, part in enumerate(key) if not isinstance(part, int)), self.array.ndim - 1)
+            size = self.shape[axis]
+            whole = self.origin or Origin((), size, range(size))
+            origin = whole.take(key[axis]) if axis < len(key) else None
+        return self.with_array(array, origin)
 
     def length(self, span: Span) -> int:
         if not self.shape:
@@ -90,6 +130,13 @@ class Quantity:
         if self.holds == "numbers":
             return self.array
         return tensor([format_number(value) for value in self._constants(span)], self.shape)
+
+    def nearest(self, span: Span) -> Floats:
+        """The values of a constant, as floats."""
+        numbers = self.numbers(span)
+        if numbers.dtype != object:
+            return numbers.astype(np.float64)
+        return Rationals.from_text(numbers.ravel().tolist()).nearest.reshape(numbers.shape)
 
     def integer(self, span: Span) -> int:
         if self.shape or (value := self._constants(span)[0]).denominator != 1:
@@ -126,10 +173,28 @@ def _pair_loops(operands: Sequence[Quantity]) -> frozenset[Span]:
 
 
 def _computed(elements: Array, unit: str | None, is_index: bool, operands: Sequence[Quantity]) -> Quantity:
-    """The result of arithmetic on `operands`. Shifting or scaling a list by single numbers keeps its notation."""
-    notations = [operand.notation for operand in operands if operand.shape]
-    notation = notations[0] if len(set(notations)) == 1 else Notation.OTHER
-    return Quantity(elements, unit, is_index, "scalars", notation, _pair_loops(operands))
+    """The result of arithmetic on `operands`. Shifting or scaling a list's items keeps its notation and origin."""
+    widest = [operand for operand in operands if operand.array.ndim == elements.ndim]
+    notations = {operand.notation for operand in widest if operand.shape}
+    notation = notations.pop() if len(notations) == 1 else Notation.OTHER
+    origin = _common_origin([operand for operand in widest if operand.shape == elements.shape])
+    return Quantity(elements, unit, is_index, "scalars", notation, _pair_loops(operands), origin=origin)
+
+
+def _common_origin(operands: Sequence[Quantity]) -> Origin | None:
+    """Constants count only where nothing else has an origin, so `y[1:] * weights[:2]` is taken from `y`."""
+    known = [operand for operand in operands if operand.origin]
+    origins = [operand.origin for operand in known if operand.holds != "numbers"] or [o.origin for o in known]
+    return origins[0] if origins and all(origin == origins[0] for origin in origins) else None
+
+
+def _stacked_origin(items: Sequence[Quantity]) -> Origin | None:
+    """That of `[y[2], y[0]]`."""
+    origins = [item.origin for item in items if item.origin and not item.shape]
+    if len(origins) < len(items) or len({(origin.labels, origin.size) for origin in origins}) > 1:
+        return None
+    places = [origin.places[0] for origin in origins]
+    return origins[0]._replace(places=places) if len(set(places)) == len(places) else None
 
 
 class TensorAlgebra:
@@ -185,7 +250,15 @@ class TensorAlgebra:
         alike = len({(item.holds, item.array.dtype) for item in items}) == 1
         array = np.stack([item.array if alike else item.elements for item in items])
         holds = items[0].holds if alike else "scalars"
-        return Quantity(array, common_unit(items, span), _gives_index(items), holds, pair_loops=_pair_loops(items))
+        return Quantity(
+            array,
+            common_unit(items, span),
+            _gives_index(items),
+            holds,
+            pair_loops=_pair_loops(items),
+            label_axes=frozenset([labels for item in items for labels in item.label_axes]),
+            origin=_stacked_origin(items),
+        )
 
     def add(self, terms: Sequence[Quantity], span: Span) -> Quantity:
         elements = self.elementwise(lambda *scalars: piecewise.total(scalars, span), terms, span)

@@ -66,7 +66,15 @@ def test_the_range_that_is_offered_for_a_tensor_moves_its_elements_together(load
         "let e = [0.1, 0.2] assume exists t in [-e, e]: x == t",
         "let e = [0.1, 0.2] assume exists t in [e - eps, e + eps]: x == t",
         "require forall t in [-1, 1]: abs(y[0] - t) > 0.1",
-        "require forall z in [0, 1]: y > 0",
+        "require forall t in [0, 1]: y > 0",
+        "let low = [0, 0] let high = [1, 1] assume exists t in [low, high]: x == t",
+        "let e = [0.5, -0.5] assume exists t in [0.8 * e, 1.2 * e]: x == t",
+        "let e = [0.5, 0.5] assume exists t in [max(e - eps, 0), min(e + eps, 1)]: x == t",
+        "let e = [0.5, 0.5] let box = [e, e + eps] assume exists t in box: forall i in range(2): x[i] == t[i]",
+        "let e = [0.5, 0.5] assume exists t in e + [[-eps, -eps], [eps, eps]]: x == t",
+        "assume exists t in [[-0.2, 0], [0.2, 0]]: x[0] == t[0] and x[1] == t[1]",
+        "assume exists t in [[-0.2], [0.2]]: z == t",
+        "require forall t in [x - 1, x + 1]: abs(y[:2] - t) > 0.1",
         "require forall j in [0, 2]: forall t in [0, 1]: abs(y[j] - t) > 0.1",
         "require min(abs(y[0] - t) for t in [0, 1]) > 0.1",
     ],
@@ -98,6 +106,22 @@ def test_a_pair_from_data_or_a_parameter_is_refused_and_can_be_indexed(load):
         ("forall v in [y[a], y[c]]: v > 0", ["y[a] > 0", "y[c] > 0"]),
         ("forall v in y[:2] - x: v > 0", ["y[a] > x[0]", "y[b] > x[1]"]),
         ("forall row in [[1, 0], [0, 1]]: row @ y[:2] > 0", ["y[a] > 0", "y[b] > 0"]),
+        ("forall row in [[1, 2], [3, 4]]: row @ y[:2] > 0", ["y[a] + 2 * y[b] > 0", "3 * y[a] + 4 * y[b] > 0"]),
+        ("forall row in [[1, 0], [0, 1]]: y[:2] > row", ["y[:2] > [1, 0]", "y[:2] > [0, 1]"]),
+        ("forall r in [[0, 1], [2, 3]]: y[a] not in r", ["y[a] not in [0, 1]", "y[a] not in [2, 3]"]),
+        ("forall p in [[0, 1], [1, 2]]: y[p[0]] > y[p[1]]", ["y[a] > y[b]", "y[b] > y[c]"]),
+        ("forall t in {x, x + 1}: y[:2] > t", ["y[:2] > x", "y[:2] > x + 1"]),
+        ("forall v in [y[:2], y[1:]]: v > x", ["y[:2] > x", "y[1:] > x"]),
+        ("forall i in range(2): y[i] > sum(x[i] for i in range(2))", ["y[:2] > sum(x)"]),
+        ("x != [0, 1] or y[a] > 0", ["x[0] != 0 or x[1] != 1 or y[a] > 0"]),
+        ("x not in {[0, 1]} or y[a] > 0", ["x[0] != 0 or x[1] != 1 or y[a] > 0"]),
+        ("not (y[:2] > x)", ["y[a] <= x[0] or y[b] <= x[1]"]),
+        ("forall k in [b]: argmax(y[:2] + 1) == k", ["y[b] > y[a]"]),
+        ("argmax(y[1:]) == b - 1", ["y[b] >= y[c]"]),
+        ("argmax([y[a], y[b]]) == b", ["y[b] > y[a]"]),
+        ("forall k in [a, c]: y[k] > [1, 2, 3][[2, 1, 0]][k]", ["y[a] > 3", "y[c] > 1"]),
+        ("y[:2] > [1 - 0.5, 1-0.5] and y[c] in [1 -eps, 1 +eps]", ["y[:2] > 0.5", "y[c] in [0.75, 1.25]"]),
+        ("max(0,1-y[a]) < max(1,2,3)", ["y[a] > -2"]),
         ("sum(t * y[0] for t in [0.5, 2]) > 0", ["2.5 * y[a] > 0"]),
         ("forall i in range(2): forall j in range(i): y[j] > y[i]", ["y[a] > y[b]"]),
         ("forall i in range(2): sum(y[:i]) < y[c]", ["y[c] > 0", "y[c] > y[a]"]),
@@ -133,6 +157,8 @@ def test_a_family_is_offered_its_range(load):
         ("t in [0, 2]", "require y[t] > 0"),
         ("t in [0, 2]", "assume z == points[t - 1]"),
         ("t in points", "assume z == t"),
+        ("row in [[0, 0.1], [0.5, 0.2]]", "assume abs(z - row[0]) <= row[1]"),
+        ("t in [[0.1, 0.2], [0.3, 0.4]]", "assume abs(x) <= t"),
     ],
 )
 def test_a_family_of_two_radii_indices_or_data_needs_none(load, family, body):
@@ -164,6 +190,15 @@ def test_regions(load, condition, inside, outside):
         ("require", "y not in [-1, 1]", [0, 0, 0], [0, 2, 2], [False, True]),
         ("require", "not y in [-1, 1]", [0, 0, 0], [0, 2, 2], [False, True]),
         ("require", "not y[:2] + 1 > 1", [0, 0, 0], [0, 2, 2], [False, True]),
+        ("require", "not y > [0, 1, 1]", [0, 0, 0], [0, 2, 2], [False, True]),
+        ("require", "not y[:2] > x", [0, 0, 0], [0, 2, 2], [False, True]),
+        ("require", "not [y, y + 1] > [0, 1, 1]", [0, 0, 0], [0, 2, 2], [False, True]),
+        ("require", "y not in [-1, [1, 1, 1.5]]", [0, 0, 0], [0, 2, 2], [False, True]),
+        ("require", "y not in 2 * [[0, 0, 0], [1, 1, 1]]", [0, 0, 0], [1, 3, 3], [False, True]),
+        ("require", "y in [0, 1] implies y in [0, 0.5]", [0, 0, 0], [1, 2, 2], [False, True]),
+        ("assume", "x in {0} or x in {1}", [0, 1, 0], [0, 0, 0], [False, True]),
+        ("assume", "x[0:2] == 0 or x[:2] in [0.5, 1]", [0, 1, 0], [0, 0, 0], [False, True]),
+        ("assume", "x == 0 or [0.5, 0.6] <= x", [0, 1, 0], [0, 0, 0], [False, True]),
         ("require", "x != 0", [0, 1, 0], [0, 0, 0], [False, True]),
         ("require", "y > 0 implies y > 1", [0, 0, 0], [0, 1, 2], [False, True]),
         ("assume", "x == 0 or x == 1", [0, 1, 0], [0, 0, 0], [False, True]),
@@ -191,6 +226,23 @@ def test_both_spellings_load_and_differ(load, keyword, condition, x, y, violatio
         ("require forall j in range(3): eps in [j, j + 1] implies y[j] > 0", "0.25 is in this range"),
         ("assume exists j in range(2): j in [x[0], x[1]]", "may lie between"),
         ("require argmax(y[1:]) != b", "this label is an index among 3"),
+        ("require argmax(y[[c, b, a]]) != a", "this label is an index among 3"),
+        ("require argmin(-y[::-1] + 1) != a", "this label is an index among 3"),
+        ("require argmax([y[b], y[a], y[c]]) != a", "this label is an index among 3"),
+        ("require argmax(y[j] for j in [b, a, c]) != a", "this label is an index among 3"),
+        ("require forall k in [b]: argmax(y[1:]) != k", "this label is an index among 3"),
+        ("let losers = [a, b] require argmax(y[1:]) not in losers", "this label is an index among 3"),
+        ("let rest = y[1:] require rest[b] > 0", "this label is an index among 3"),
+        ("require argmax(y[1:]) != argmax(y)", "count from different scores"),
+        ("require argmax(y[1:]) != argmax(y[:2])", "count from different scores"),
+        ("require forall y in {2, 3}: y > 1", "`y` is already defined"),
+        ("assume exists eps in {0.1, 0.2}: abs(x) <= eps", "`eps` is already defined"),
+        ("require sum(y[b] for b in range(3)) > 0", "`b` is already defined"),
+        ("let k = 1 let f(v) = forall k in range(3): v[k] > 0 require f(y)", "`k` is already defined"),
+        ("require max(y,0,5) > 1", "`0,5` may be one number or two"),
+        ("assume x <= [0.5 -0.2]", "`0.5 -0.2` may be one item or two"),
+        ("assume z in {0, -0.5\n-0.2}", "`-0.5 -0.2` may be one item or two"),
+        ("assume exists t in [-eps +eps]: z == t", "may be one item or two"),
         ("assume abs(z) <= [0.1, 0.5]", "with 2 constants at once"),
         ("require z != [0, 1] or y > 0", "some element"),
         ("let zero = not (x != 0) assume zero", "some element"),
@@ -216,6 +268,38 @@ def test_both_spellings_load_and_differ(load, keyword, condition, x, y, violatio
 )
 def test_other_text_with_two_readings_is_refused(load, body, message):
     assert message in refusal(load, spec_text(body)).message
+
+
+def test_a_family_over_two_tensors_needs_braces(load):
+    head = "let low = [0, 0]\nlet high = [1, 1]\n"
+    points, _ = spellings(refusal(load, head + spec_text("assume x == t", "for t in [low, high]")))
+    assert len(meaning(load(head + spec_text("assume x == t", f"for {points}")))) == 2
+
+
+def test_a_family_cannot_hide_a_parameter(load):
+    text = spec_text("assume abs(x) <= eps", "for eps in [0.1, 0.2, 0.3]")
+    assert "`eps` is already defined" in refusal(load, text, defines={"eps": "0.9"}).message
+
+
+def test_a_loop_may_take_a_name_that_is_not_in_force(load):
+    first = "let each(eps) = forall z in range(2): eps[z] > 0\n"
+    second = "property q { let k = 1 require y[k] > 0 }\nproperty r { require forall k in range(3): y[k] > 0 }"
+    assert len(load(f"{first}{spec_text('require each(y)')}\n{second}").properties) == 3
+
+
+def test_a_label_belongs_to_its_axis(load):
+    head = "input x[speed, gap] in [0, 1]\noutput y[brake, gas]\noutput pairs[4]\n"
+    for body in ("y[gap] > 0", "y[[speed]] > 0", "y[gap:] > 0", "argmax(y) == gap"):
+        assert "but the tensor has [brake, gas]" in refusal(load, f"{head}property p {{ require {body} }}").message
+    assert "labels [speed, gap]" in refusal(load, head + "property p for k in [speed] { require y[k] > 0 }").message
+    assert texts(load(head + "property p { require argmax(pairs[2:]) == gas }")) == ["pairs[3] > pairs[2]"]
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [("p.y[:2]", "p.y[2:]"), ("p.y", "q.y[::-1]"), ("p.y[1:]", "q.y[1:]"), ("p.y[1:]", "p.x")]
+)
+def test_two_heads_or_a_symmetry_compare_places(load, left, right):
+    load(f"input x[3] in [0, 1]\noutput y[4]\nproperty s {{ runs p, q require argmax({left}) == argmax({right}) }}")
 
 
 def test_declared_pairs_are_refused_until_the_ends_have_names(load):

@@ -7,29 +7,57 @@ requirement weaker but a region larger. So it is an error in `require`, and harm
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from typing import NamedTuple
+
+import numpy as np
 
 from propc.speclang.ambiguity import two_readings
 from propc.speclang.ambiguity.loops import Loops, never_has_items
 from propc.speclang.errors import PropcError, Source, Span
 from propc.speclang.formula import Formula, Not, children, reads_outputs
-from propc.speclang.parsing import Node, is_bare, outer_extent
+from propc.speclang.parsing import Node, is_bare, outer_extent, text_of
 from propc.speclang.spec import Variant
 from propc.speclang.tensors import Quantity
+
+_TESTS = ("comparison", "membership")
 
 Objection = Callable[[], PropcError | None]  # Most are never needed, so the error is made late.
 
 
+class Side(NamedTuple):
+    """A side of a comparison or an `in`. It has one value, or the two ends of a range that has a name."""
+
+    node: Node
+    values: tuple[Quantity, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class _TensorTest:
-    """A comparison, or an `in`, whose sides are single numbers and tensors of one shape."""
+    """A comparison, or an `in`, with a tensor on some side."""
 
     span: Span
-    shape: tuple[int, ...]
-    tensors: tuple[Span, ...]
+    tensors: tuple[Side, ...]
+    is_equality: bool  # `==`, `!=` or `in {...}`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(value.shape for side in self.tensors for value in side.values))
+
+    @property
+    def is_about_points(self) -> bool:
+        """An equation of two tensors is plainly about the point as a whole."""
+        return self.is_equality and len(self.tensors) > 1
+
+    @property
+    def subject(self) -> Hashable:
+        """The elements of its first tensor that is no constant, however they are spelt."""
+        values = [side.values[0] for side in self.tensors]
+        return tuple(next((value for value in values if value.reads_model), values[0]).flat)
 
     def loop(self, index: str) -> str:
         return f"{index} in range({math.prod(self.shape)})"
@@ -38,10 +66,27 @@ class _TensorTest:
         """Its text, for one element."""
         text, pieces, start = self.span.source.text, [], self.span.start
         for side in self.tensors:
-            is_vector = len(self.shape) == 1 and side.text.isidentifier()
-            pieces += [text[start : side.start], side.text if is_vector else f"flatten({side.text})", f"[{index}]"]
-            start = side.end
+            elements = [f"{self._flat(written, value)}[{index}]" for written, value in self._written(side)]
+            side_start, side_end = outer_extent(side.node)
+            pieces += [text[start:side_start], elements[0] if len(elements) == 1 else f"[{', '.join(elements)}]"]
+            start = side_end
         return " ".join("".join([*pieces, text[start : self.span.end]]).split())
+
+    def _written(self, side: Side) -> list[tuple[str, Quantity]]:
+        text = text_of(self.span.source, side.node)
+        if len(side.values) == 1:
+            return [(text, side.values[0])]
+        whole = text if text.isidentifier() else f"({text})"
+        return [(f"{whole}[{row}]", value) for row, value in enumerate(side.values)]
+
+    def _flat(self, text: str, value: Quantity) -> str:
+        """The text of a vector with an element of `value` for each of the test's."""
+        if value.shape == self.shape:
+            return text if len(self.shape) == 1 and text.isidentifier() else f"flatten({text})"
+        others = [
+            written for side in self.tensors for written, other in self._written(side) if other.shape != value.shape
+        ]
+        return f"flatten({text}{''.join(f' + 0 * ({other})' for other in others)})"
 
 
 class Conditions:
@@ -51,16 +96,16 @@ class Conditions:
         # By a formula, and whether it is true more often than its other reading.
         self._objections: dict[tuple[Formula, bool], Objection] = {}
 
-    def note_test(self, formula: Formula, sides: Sequence[tuple[Node, Quantity]], span: Span) -> None:
-        tensors = [(node, side.shape) for node, side in sides if side.array.size > 1]
-        if len({shape for _, shape in tensors}) == 1:
-            spans = tuple(Span(self._source, *outer_extent(node)) for node, _ in tensors)
-            self._tests[formula] = _TensorTest(span, tensors[0][1], spans)
+    def note_test(self, formula: Formula, sides: Sequence[Side], span: Span, *, is_equality: bool) -> None:
+        tensors = tuple(side for side in sides if side.values[0].array.size > 1)
+        shapes = {side.values[0].shape for side in tensors}
+        if len(shapes) == 1 or (shapes and _broadcast(shapes)):
+            self._tests[formula] = _TensorTest(span, tensors, is_equality)
 
     def note_negated_test(self, formula: Formula, names: Container[str]) -> None:
-        """`x != 0` or `y not in [-1, 1]`. Against another tensor, both are plainly about the point as a whole."""
+        """`x != 0` or `y not in [low, high]`."""
         test = self._tests.get(formula)
-        if test is None or len(test.tensors) > 1:
+        if test is None or test.is_about_points:
             return
         index = _unused_name(names)
         self._objections[formula, True] = lambda: two_readings(
@@ -72,19 +117,23 @@ class Conditions:
 
     def note_negation(self, formula: Not, operand: Node, names: Container[str], span: Span) -> None:
         """`not y > 0` may be read as "none is". With parentheses, it plainly denies the whole comparison."""
-        if formula.operand in self._tests and is_bare(operand, "comparison", "membership"):
+        if formula.operand in self._tests and is_bare(operand, *_TESTS):
             self._tests[formula] = replace(self._tests[formula.operand], span=span)
             self.note_negated_test(formula, names)
 
     def note_disjunction(self, formula: Formula, parts: Sequence[Node], names: Container[str], span: Span) -> None:
         """`x == 0 or x == 1` is two points, though it looks like a binary vector.
 
-        Without an `==`, the options are plainly boxes, and the `or` is their union.
+        Without an equation, the options are plainly boxes, and the `or` is their union.
         """
-        tests = [test for test in self._direct_tests(parts, children(formula)) if len(test.tensors) == 1]
-        for subject in dict.fromkeys(test.tensors[0].text for test in tests if "==" in test.span.text):
-            alike = [test for test in tests if test.tensors[0].text == subject]
-            if len(alike) > 1:
+        tests = [test for test in self._direct_tests(parts, children(formula)) if not test.is_about_points]
+        if not any(test.is_equality for test in tests):
+            return
+        by_subject = defaultdict(list)
+        for test in tests:
+            by_subject[test.subject].append(test)
+        for alike in by_subject.values():
+            if len(alike) > 1 and any(test.is_equality for test in alike):
                 self._objections[formula, False] = partial(_whole_or_each, "or", alike, _unused_name(names), span)
                 return
 
@@ -131,8 +180,17 @@ class Conditions:
 
     def _direct_tests(self, parts: Sequence[Node], terms: Sequence[Formula]) -> list[_TensorTest]:
         """A condition that has a name is plainly one whole, so only those written in place count."""
-        pairs = zip(parts, terms, strict=True)
-        return [self._tests[term] for part, term in pairs if part.data == "comparison" and term in self._tests]
+        direct = [term for part, term in zip(parts, terms, strict=True) if part.data in _TESTS]
+        return [self._tests[term] for term in direct if term in self._tests]
+
+
+def _broadcast(shapes: Iterable[tuple[int, ...]]) -> bool:
+    """The outer sides of a chain, and the ends of a range, need not."""
+    try:
+        np.broadcast_shapes(*shapes)
+    except ValueError:
+        return False
+    return True
 
 
 def _unused_name(names: Container[str]) -> str:

@@ -1,9 +1,11 @@
-"""Loops that would cover less than they seem to: those over two numbers, and those over nothing."""
+"""Loops that would cover less than they seem to: those over the two ends of a range, and those over nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from propc.speclang.affine import FIRST_DATUM, FIRST_OUTPUT
 from propc.speclang.ambiguity import two_readings
@@ -56,30 +58,30 @@ def never_has_items(span: Span) -> PropcError:
     return PropcError("this never has an item, so it would check nothing", span, hint)
 
 
-def reads_like_a_range(domain: Quantity) -> bool:
+def reads_like_a_range(domain: Quantity, span: Span) -> bool:
     """Whether a reader could take `for b in domain` for every value from its first item to its second."""
-    if domain.notation is Notation.MIRRORED:
-        return True
-    if domain.shape != (2,) or domain.notation is Notation.POINTS:
+    if domain.shape[:1] != (2,) or domain.notation is Notation.POINTS:
         return False
-    if not domain.reads_model:
-        return True
-    # `forall v in x` and `forall v in [y[0], y[2]]` name variables, but `[x - 1, x + 1]` is a range.
-    are_outputs = domain.holds == "variables" and domain.array.min() >= FIRST_OUTPUT
-    return domain.notation is Notation.BRACKETS and not are_outputs
+    if domain.notation not in (Notation.BRACKETS, Notation.TABLE):
+        return domain.shape == (2,) and not domain.reads_model  # `forall v in x` names variables.
+    if domain.notation is Notation.TABLE and domain.is_constant:
+        first, second = domain.nearest(span)
+        return not (np.any(first < second) and np.any(first > second))  # Rows that cross are no ends.
+    # `forall v in [y[0], y[2]]` names outputs, but `[x - 1, x + 1]` is a range.
+    return not (domain.holds == "variables" and bool((domain.array >= FIRST_OUTPUT).all()))
 
 
-def are_mirrored(source: Source, items: list[Node]) -> bool:
-    """Whether a list is written `[-e, e]` or `[c - e, c + e]`, which reads like a range even for tensors."""
-    if len(items) != 2:
+def is_table_of_records(domain: Quantity, binder: Node, body: Sequence[Node], *, by_field: bool = False) -> bool:
+    """Whether the rows of a table serve only as in `x in row` and `row @ x`, or, `by_field`, as in `row[1]`."""
+    if domain.notation is not Notation.TABLE or len(domain.shape) < 2 or domain.shape[1] < 2:
         return False
-    low, high = items
-    if low.data == "sign" and low.children[0] == "-":
-        return text_of(source, low.children[1]) == text_of(source, high).removeprefix("+")
-    if low.data != "sum" or high.data != "sum" or (low.children[-2], high.children[-2]) != ("-", "+"):
-        return False
-    low_terms, high_terms = ([text_of(source, term) for term in end.children[::2]] for end in items)
-    return low_terms == high_terms
+    name = binder.children[0]
+    parts = [part for line in body for part in subtrees(line)]
+    uses = [part.children[-1] for part in parts if part.data == "membership"]
+    uses += [part.children[0] for part in parts if part.data == "product" and part.children[1] == "@"]
+    if by_field:
+        uses += [part.children[0] for part in parts if part.data == "index" and part.children[1].data == "number"]
+    return sum(_is_name(use, name) for use in uses) == sum(_is_name(part, name) for part in parts)
 
 
 def only_moves_limits(formula: Formula, width: int) -> bool:
@@ -116,7 +118,11 @@ def as_range(source: Source, binder: Node, body: Node, formula: Formula) -> str 
 
 
 def count_uses(name: str, node: Node) -> int:
-    return sum(part.data == "name" and part.children[0] == name for part in subtrees(node))
+    return sum(_is_name(part, name) for part in subtrees(node))
+
+
+def _is_name(node: Node, name: str) -> bool:
+    return node.data == "name" and node.children[0] == name
 
 
 def _range_text(source: Source, domain: Node) -> str:

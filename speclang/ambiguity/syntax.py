@@ -1,8 +1,9 @@
-"""Two readings that show in the parse tree: commas in numbers, the reach of connectives, and the order of lines."""
+"""Two readings that show in the parse tree: commas, reused names, the reach of connectives, the order of lines."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -13,16 +14,24 @@ from propc.speclang.parsing import Node, is_bare, outer_extent, span_of, subtree
 _CONNECTIVES = {"conjunction": "and", "disjunction": "or", "implication": "implies"}
 _TIGHT_COMMA = re.compile(r"(?<![\w.])[0-9]+,[0-9]+(?![\w.])")
 _LONG_LIST_ITEM = re.compile(r"[-0-9.e+]+")
+_TIGHT_SIGN = re.compile(r"\s[-+][^\s]")
+_WHOLE_ITEMS = re.compile(r"[-+]?[0-9]+,[0-9]+")
 
 Extent = tuple[int, int]
 
 
 def ambiguous_syntax(source: Source, tree: Node) -> Iterator[PropcError]:
     has_tight_commas = bool(_TIGHT_COMMA.search(source.text))
+    has_tight_signs = bool(_TIGHT_SIGN.search(source.text))
+    definitions = _definitions(tree)
     for node in subtrees(tree):
         if has_tight_commas:
-            yield from _decimal_commas(source, _items(node))
-        if node.data == "property":
+            yield from _decimal_commas(source, node)
+        if has_tight_signs and _takes_any_number(node):
+            yield from _missing_commas(source, node)
+        if node.data == "binder":
+            yield from _reused_name(source, node, definitions)
+        elif node.data == "property":
             yield from _assumption_between_requirements(source, node)
         elif node.data == "implication":
             yield from _joined_implications(source, node)
@@ -32,26 +41,91 @@ def ambiguous_syntax(source: Source, tree: Node) -> Iterator[PropcError]:
             yield from _far_reaching_body(source, node)
 
 
+def _definitions(tree: Node) -> dict[str, list[Extent]]:
+    """Where each name of a parameter, data, a tensor, a label or a `let` is in force."""
+    places = defaultdict(list)
+    pending = [(statement, tree.extent[1]) for statement in tree.children] if tree.data == "start" else []
+    while pending:
+        statement, end = pending.pop()
+        names = []
+        if statement.data == "property":
+            pending += [(line, statement.extent[1]) for line in statement.children[4:]]
+        elif statement.data == "model":
+            pending += [(line, end) for line in statement.children[1:]]
+        elif statement.data in ("param", "let"):
+            names = statement.children[:1]
+        elif statement.data == "data":
+            names = statement.children
+        elif statement.data == "declaration":
+            _, name, axes, *_ = statement.children
+            names = [name, *(item.children[0] for item in (axes.children if axes else []) if item.data == "name")]
+        for name in names:
+            places[str(name)].append((statement.extent[1], end))
+    return places
+
+
+def _reused_name(source: Source, binder: Node, definitions: dict[str, list[Extent]]) -> Iterator[PropcError]:
+    """`forall y in {2, 3}: y > 1` says nothing of the output `y`. One loop may reuse the name of another."""
+    name = binder.children[0]
+    if any(start <= binder.extent[0] < end for start, end in definitions.get(name, ())):
+        yield two_readings(
+            f"`{name}` is already defined, and this loop would hide it",
+            span_of(source, name),
+            "for a loop over new values, give the loop another name",
+            f"for the `{name}` that is defined, drop the loop, and restrict it with `{name} in ...`",
+        )
+
+
+def _takes_any_number(node: Node) -> bool:
+    """Of items, so that one too many or too few goes unnoticed."""
+    return node.data in ("list", "set") or (node.data == "call" and node.children[0] in ("min", "max"))
+
+
+def _missing_commas(source: Source, node: Node) -> Iterator[PropcError]:
+    """`[0.5 -0.2]`, which is how NumPy prints two numbers, and `[-e +e]`."""
+    items = node.children[1:] if node.data == "call" else node.children
+    is_lone_item = len(items) == 1 and node.data != "call"
+    for item in items:
+        if not is_bare(item, "sum"):
+            continue
+        for left, sign, right in zip(item.children[::2], item.children[1::2], item.children[2::2], strict=False):
+            are_numbers = _is_number(left) and _is_number(right)
+            if (are_numbers or is_lone_item) and _TIGHT_SIGN.match(source.text, sign.start_pos - 1):
+                first, second = text_of(source, left), text_of(source, right)
+                yield two_readings(
+                    f"`{first} {sign}{second}` may be one item or two",
+                    Span(source, outer_extent(left)[0], outer_extent(right)[1]),
+                    f"for one, write `{first} {sign} {second}`",
+                    f"for two, write `{first}, {sign}{second}`",
+                )
+                return
+
+
+def _is_number(node: Node) -> bool:
+    return (node.children[1] if node.data == "sign" else node).data == "number"
+
+
 def _items(node: Node) -> list[Extent]:
-    """Where the items lie, if `node` takes any number of them, so that one too many goes unnoticed."""
-    if node.data in ("list", "set"):
-        return list(map(outer_extent, node.children))
-    if node.data == "call" and node.children[0] in ("min", "max"):
-        return list(map(outer_extent, node.children[1:]))
+    """Where the items lie, if `node` takes any number of them."""
+    if _takes_any_number(node):
+        return list(map(outer_extent, node.children[1:] if node.data == "call" else node.children))
     if node.data == "numbers":
         start = node.extent[0]
         return [(start + item.start(), start + item.end()) for item in _LONG_LIST_ITEM.finditer(node.children[0])]
     return []
 
 
-def _decimal_commas(source: Source, items: list[Extent]) -> Iterator[PropcError]:
-    """`[0,5, 0,9]` and `[1,000]`. In `[0,5]` or `[1,0,0, 0,1,0]`, nothing sets one pair of digits apart."""
+def _decimal_commas(source: Source, node: Node) -> Iterator[PropcError]:
+    """`[0,5, 0,9]`, `[1,000]` and `max(y,0,5)`. In `[0,5]` or `[1,0,0, 0,1,0]`, nothing sets one pair apart."""
+    items = _items(node)
     is_tight = [right_start == left_end + 1 for (_, left_end), (right_start, _) in pairwise(items)]
     for place, ((left_start, comma), (_, right_end)) in enumerate(pairwise(items)):
         if not is_tight[place]:
             continue
         neighbours = is_tight[max(place - 1, 0) : place] + is_tight[place + 1 : place + 2]
         stands_apart = bool(neighbours) and not any(neighbours)
+        if node.data == "call" and _WHOLE_ITEMS.fullmatch(source.text, left_start, right_end):
+            stands_apart |= not all(map(_is_number, node.children[1:]))  # Beside a variable, one number would do.
         for pair in _TIGHT_COMMA.finditer(source.text, left_start, right_end):
             whole, digits = pair[0].split(",")
             has_leading_zero = len(digits) > 1 and digits.startswith("0")
