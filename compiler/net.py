@@ -133,6 +133,7 @@ class WeightError:
 
     roundings: int
     magnitude: Floats | None = None  # In the weight's shape. None stands for the weight's absolute value.
+    at_once: int = 0  # So many of the roundings stand for one larger error, as of TF32, and never average out.
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +153,13 @@ class Net:
     def roundings(self, node: Node) -> int:
         """Those that went into the node's weights."""
         return sum(self.inexact[name].roundings for name in weight_names(node) if name in self.inexact)
+
+
+def terms(node: Node, weights: Mapping[str, Floats]) -> int:
+    """How many products are added up in one element of the node."""
+    if isinstance(node, Dense):
+        return int(weights[node.weight].shape[1 if node.transposed else 0])
+    return int(weights[node.weight][0].size) if isinstance(node, Conv) else 1
 
 
 def sources(node: Node) -> tuple[int, ...]:

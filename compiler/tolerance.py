@@ -33,17 +33,16 @@ def float32_tolerance(network: net.Net, values: Sequence[Floats]) -> Floats:
             variance = variance + (_EPSILON * value) ** 2
         else:
             # Everything is scaled up by `unit`, so that a squared bias counts as one rounding of it.
-            unit, terms = _EPSILON**-2, _terms(node, network) + network.roundings(node)
+            unit, terms = _EPSILON**-2, _squared_roundings(node, network)
             noise = [unit * own + terms * operand**2 for own, operand in zip(inherited, operands, strict=True)]
             variance = squared.apply(node, noise) / unit
         variances.append(np.where(np.abs(value) < _HUGE, variance + _TINY**2, np.inf))
     return np.asarray(_DEVIATIONS * np.sqrt(variances[-1]))
 
 
-def _terms(node: net.Node, network: net.Net) -> int:
-    if isinstance(node, net.Dense):
-        return int(network.weights[node.weight].shape[node.transposed + 0])
-    return int(network.weights[node.weight][0].size) if isinstance(node, net.Conv) else 1
+def _squared_roundings(node: net.Node, network: net.Net) -> int:
+    errors = [network.inexact[name] for name in net.weight_names(node) if name in network.inexact]
+    return net.terms(node, network.weights) + sum(error.roundings + error.at_once**2 for error in errors)
 
 
 def _function_variance(node: net.Function, argument: Floats, value: Floats, inherited: Floats) -> Floats:

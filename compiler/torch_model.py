@@ -14,6 +14,7 @@ from propc.compiler.capture import readings
 from propc.compiler.capture.arguments import Caller, Keys, Shapes, sample_shapes
 from propc.compiler.capture.constants import Constants
 from propc.compiler.capture.graph import Bench, Graph, have_same_nodes
+from propc.compiler.capture.precision import with_short_products
 from propc.compiler.capture.refusals import HINT, Unsupported
 from propc.compiler.capture.running import evaluating, running
 from propc.compiler.capture.shipping import shipped_graph
@@ -118,9 +119,14 @@ class TorchModel:
 
     @property
     def scope(self) -> str:
-        """A sentence on what a verdict on this model leaves out."""
+        """What a verdict on this model is about."""
         shapes = readings.described(self._caller)
-        return f"The proofs are about the graph captured from {self.origin}, in eval mode on inputs of shape {shapes}."
+        sentences = [
+            f"The proofs are about the graph captured from {self.origin}, in eval mode on inputs of shape {shapes}."
+        ]
+        for product, short in self._graph.short_formats.items():
+            sentences.append(f"Its {product} may run in {short.name}, which a proof for float32 allows for.")
+        return " ".join(sentences)
 
     @property
     def like(self) -> Tensor:
@@ -174,6 +180,7 @@ class TorchModel:
         values = {name: np.array(weight.value, order="C") for name, weight in folded.items()}
         errors = {name: weight.inexact.error for name, weight in folded.items() if weight.inexact}
         inexact = {name: error for name, error in errors.items() if error}
+        inexact = with_short_products(inexact, self.nodes, values, graph.short_formats)
         return Net(self.nodes, values, np.float32 if is_float32 else np.float64, inexact)
 
     def run(self, point: Array) -> Floats:

@@ -406,3 +406,12 @@ def test_each_of_two_boxes_that_touch_gets_its_own_witness():
     spec = PropertySpec("p", And(Y[0] > 0.25, Y[0] < 1.75), [Box([0, 0], [1, 1]), Box([1, 0], [2, 1])])
     cells = controller(spec=spec, model=linear([1.0, 0.0]))[0].certify_properties()["cells"]
     assert [cell["witness"] for cell in cells] == [[0, 0], [2, 1]]
+
+
+@pytest.mark.parametrize("device", ["meta", "abacus", 1.5])
+def test_a_device_that_cannot_hold_the_weights_leaves_them_as_they_are(device):
+    model = linear([2.0, 3.0])
+    spec = PropertySpec("p", Y[0] >= 0, [Box([0, 0], [1, 1])])
+    with pytest.raises(propc.PropcError, match="device"):
+        propc.PropertyModelWrapper(model, (2,), spec, nn.MSELoss(), 1, device=device)
+    assert model.weight.tolist() == [[2.0, 3.0]]

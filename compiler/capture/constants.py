@@ -115,6 +115,8 @@ class Constants:
         """None if the result is exact."""
         call = weight.call
         name = name_of(call.operator)
+        if call.short_format:
+            raise NoEnclosure(f"torch's settings let it run in {call.short_format}")
         named = replaced(by_name(call.operator, call.args, call.kwargs), Weight, self._folded.__getitem__)
         named = {key: value for key, value in named.items() if key not in _PLACEMENT and key != "dtype"}
         if any(tensor.is_complex() for tensor in (as_run, *(o.as_run for o in leaves(named, Folded)))):

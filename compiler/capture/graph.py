@@ -21,6 +21,7 @@ from propc.compiler import net
 from propc.compiler.binding import Port
 from propc.compiler.capture.arguments import Caller
 from propc.compiler.capture.contents import GENERATORS, are_equal
+from propc.compiler.capture.precision import Product, ShortFormat
 from propc.compiler.capture.refusals import HINT, Refusals, Unsupported
 from propc.compiler.capture.state import Snapshot
 from propc.compiler.capture.tracer import Decision, Tracer
@@ -40,6 +41,7 @@ class Graph:
     weights: dict[str, Weight]
     decisions: Sequence[Decision]
     computes_in_float32: bool
+    short_formats: dict[Product, ShortFormat]
     output_ports: list[Port]
     output_types: list[torch.dtype]
 
@@ -163,7 +165,8 @@ class Bench:
             Port(keys[-1], tuple(value.shape), keys[:-1]) for (keys, _), value in zip(outputs, values, strict=True)
         ]
         types = [value.dtype for value in values]
-        return Graph(nodes, weights, tracer.decisions, tracer.computes_in_float32, ports, types), values, watch
+        graph = Graph(nodes, weights, tracer.decisions, tracer.computes_in_float32, tracer.short_formats, ports, types)
+        return graph, values, watch
 
     def _require_same_data(self, snapshot: Snapshot, allowed: tuple[type, ...]) -> None:
         for name, holder in snapshot.changed_data():

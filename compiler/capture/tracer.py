@@ -29,6 +29,7 @@ from propc.compiler.capture.operators import (
     puts_twice,
     replaced,
 )
+from propc.compiler.capture.precision import PRODUCTS, Product, ShortFormat, short_format
 from propc.compiler.capture.refusals import Refusals
 from propc.compiler.capture.rules import Computed
 from propc.compiler.capture.traced import NOT_READ, VALUE_READS, Guard, Traced, is_plain
@@ -84,6 +85,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.decisions: list[Decision] = []
         self.computes_in_float32 = False
+        self.short_formats: dict[Product, ShortFormat] = {}
         self._refusals = refusals
         self._guard = Guard(refusals, self._read)
         self._build = Builder()
@@ -180,10 +182,16 @@ class Tracer(TorchDispatchMode):
             args = (_Record(blank, blank, Memory(blank, self._call, Literal(blank)), self._call), *args[1:])
         elif name == "index_put" and target and target.memory.has_unset(target.layout):
             target.memory.hold_numbers(self._build)  # Only numbers can carry uninitialised elements along.
+        # A module may change the settings itself, so they are read at each product.
+        is_product = name in PRODUCTS and args[0].sample.dtype == torch.float32
+        short = short_format(PRODUCTS[name], args[0].sample.device) if is_product else None
         if any(record.is_computed for record in leaves((args, kwargs), _Record)):
+            if short:
+                self.short_formats[PRODUCTS[name]] = max(short, self.short_formats.get(PRODUCTS[name], short))
             return self._lower(operator, by_name(operator, args, kwargs), samples, target)
         args, kwargs = replaced((args, kwargs), _Record, self._weight)
-        return self._derive(Call(operator, args, kwargs, self._refusals.place()), samples, target)
+        call = Call(operator, args, kwargs, self._refusals.place(), short_format=short.name if short else "")
+        return self._derive(call, samples, target)
 
     def _lifted(self, sample: Tensor) -> Tensor:
         """A tensor that was just made from Python numbers, or over a NumPy array that others may read and write."""

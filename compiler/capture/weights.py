@@ -57,6 +57,7 @@ class Call:
     kwargs: Mapping[str, Any]
     place: str = ""  # In the module, for messages.
     is_view: bool = False
+    short_format: str = ""  # If torch may compute it with fewer bits than its type has.
 
 
 class Derived(Weight):
