@@ -16,6 +16,8 @@ from propc.speclang.formula import Formula
 from propc.speclang.numbers import Floats
 from propc.speclang.spec import Signature, Tensor, scalings
 
+Values = Sequence[Fraction] | Floats
+
 _MOST_LISTED = 24  # Values. Past this, the text gives their count and the first few.
 
 
@@ -42,7 +44,7 @@ class Counterexample:
     @property
     def inputs(self) -> dict[str, float | Floats]:
         """By the spec's names, in its units."""
-        return dict(_by_name(self.signature, self.signature.inputs, self._witness.x))
+        return dict(_by_name(self.signature, self.signature.inputs, self._witness.nearest_x))
 
     @property
     def outputs(self) -> dict[str, float | Floats]:
@@ -61,14 +63,14 @@ class Counterexample:
     def formula(self) -> Formula:
         return self._property.cases[0].requirements[self._requirement].formula
 
-    def _short_inputs(self) -> Sequence[Fraction]:
+    def _short_inputs(self) -> Values:
         """The fewest digits that still give the model the same input, and are still a counterexample."""
         witness, case = self._witness, self._property.cases[0]
-        scaling, fed = scalings(self.signature.inputs), witness.model_input
+        fed = witness.model_input
         if len(fed) > _MOST_LISTED or (fed != fed.astype(np.float32)).any():
-            return witness.x
+            return witness.nearest_x
         short = list(witness.x)
-        for axis, (mean, std) in enumerate(scaling):
+        for axis, (mean, std) in enumerate(scalings(self.signature.inputs)):
             twins = np.flatnonzero(case.region.shared == axis) if case.region.shared is not None else [axis]
             for digits in range(1, 17):
                 value = Fraction(f"{float(witness.x[axis]):.{digits}g}")
@@ -86,18 +88,14 @@ class Counterexample:
         return "\n".join([*inputs, *_value_lines(self.signature, self.signature.outputs, self._witness.y, ".9g")])
 
 
-def _by_name(
-    signature: Signature, tensors: Sequence[Tensor], values: Sequence[Fraction]
-) -> Iterator[tuple[str, float | Floats]]:
+def _by_name(signature: Signature, tensors: Sequence[Tensor], values: Values) -> Iterator[tuple[str, float | Floats]]:
     start = 0
     for tensor in tensors:
         array = np.array(values[start : (start := start + tensor.size)], np.float64).reshape(tensor.shape)
         yield signature.qualifier(tensor) + tensor.name, array if tensor.shape else float(array)
 
 
-def _value_lines(
-    signature: Signature, tensors: Sequence[Tensor], values: Sequence[Fraction], style: str
-) -> Iterator[str]:
+def _value_lines(signature: Signature, tensors: Sequence[Tensor], values: Values, style: str) -> Iterator[str]:
     for tensor, (name, array) in zip(tensors, _by_name(signature, tensors, values), strict=True):
         unit, flat = f" {tensor.unit}" if tensor.unit else "", np.ravel(array)
         numbers = [format(value, style).removesuffix(".0") for value in flat[:_MOST_LISTED].tolist()]

@@ -115,3 +115,13 @@ def test_the_reports_are_written_when_there_is_no_time(tmp_path, monkeypatch, co
     result = cli(*command, EXAMPLES / "controller.prop", "--model", EXAMPLES / "controller.onnx", *reports)
     assert result.exit_code == 3 and json.loads((tmp_path / "r.json").read_text())["outcome"] == "timeout"
     assert int(ElementTree.parse("r.xml").getroot().get("errors")) and "timeout" in (tmp_path / "r.html").read_text()
+
+
+def test_a_point_that_breaks_many_requirements_is_written_out_once(load, monkeypatch):
+    spec = load("input x[3] in [0, 1]\noutput y[3]\nproperty p { require forall i in range(5): y[0] > 2 + i }")
+    report = propc.certify(spec, identity(3))
+    expected, dumps, written = report.to_dict(), json.dumps, []
+    monkeypatch.setattr(json, "dumps", lambda value, **options: written.append(value) or dumps(value, **options))
+    assert json.loads(json_text(report)) == expected
+    point = report.properties[0].requirements[0].counterexample.model_input.tolist()
+    assert report.counts["violated"] == 5 and written.count(point) == 1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from propc.checking import coverage
 from propc.reports.templates import BLANK, template
 from propc.speclang.evaluation import holds, margins
 from propc.speclang.formula import Atom, nodes
+from propc.speclang.numbers import Floats
 from propc.speclang.printer import format_formula
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ _MOST_SOURCE, _MOST_COMPARISONS = 4000, 64
 _JSON_BLANK = json.dumps(BLANK)
 
 Json = dict[str, Any]
+Listed = Callable[[Floats], object]  # Gives what stands for an array of a counterexample.
 
 
 def document(report: Report, repair: RepairReport | None = None) -> Json:
@@ -53,11 +56,22 @@ def json_text(report: Report, repair: RepairReport | None = None) -> str:
 
 def _property_template(prop: PropertyReport) -> str:
     """With blanks for its name, and for the text, the margin and the lowest margin seen of each requirement."""
-    description = describe(prop)
+    # Requirements that fail at one point share its arrays, and writing out an image's numbers takes long.
+    places: dict[tuple[bytes, tuple[int, ...]], int] = {}
+    array_texts: list[str] = []
+
+    def stand_in(array: Floats) -> str:
+        place = places.setdefault((array.tobytes(), array.shape), len(places))
+        if place == len(array_texts):
+            array_texts.append(json.dumps(array.tolist(), allow_nan=False))
+        return f"{BLANK}:{place}"
+
+    description = describe(prop, stand_in)
     description["name"] = BLANK
     for requirement in description["requirements"]:
         requirement.update(text=BLANK, margin=BLANK, lowest_seen=BLANK)
-    return template(json.dumps(description, allow_nan=False), _JSON_BLANK)
+    text = template(json.dumps(description, allow_nan=False), _JSON_BLANK)
+    return re.sub(rf'"{BLANK}:(\d+)"', lambda found: array_texts[int(found[1])], text)
 
 
 @lru_cache(maxsize=1024)
@@ -96,7 +110,7 @@ def hashes_of(prop: PropertyReport) -> tuple[str | None, dict[str, str]]:
     return subject.claim.digest, dict(zip(models, subject.model_digests, strict=True))
 
 
-def describe(prop: PropertyReport) -> Json:
+def describe(prop: PropertyReport, listed: Listed = np.ndarray.tolist) -> Json:
     claim_hash, model_hashes = hashes_of(prop)
     return {
         "name": prop.name,
@@ -105,7 +119,7 @@ def describe(prop: PropertyReport) -> Json:
         "outcome": prop.outcome,
         "claim_sha256": claim_hash,
         "model_sha256": model_hashes,
-        "requirements": list(map(_requirement, prop.requirements)),
+        "requirements": [_requirement(requirement, listed) for requirement in prop.requirements],
     }
 
 
@@ -137,7 +151,7 @@ def evidence_text(requirement: Json) -> str:
     return ", ".join(filter(None, [requirement["evidence"], covered]))
 
 
-def _requirement(requirement: RequirementReport) -> Json:
+def _requirement(requirement: RequirementReport, listed: Listed) -> Json:
     found = requirement.counterexample
     return {
         "text": requirement.text,
@@ -148,28 +162,29 @@ def _requirement(requirement: RequirementReport) -> Json:
         "arithmetic": requirement.arithmetic,
         "allowances": list(requirement.allowances),
         "reason": requirement.reason,
-        "counterexample": _counterexample(found) if found else None,
+        "counterexample": _counterexample(found, listed) if found else None,
     }
 
 
-def _counterexample(found: Counterexample) -> Json:
+def _counterexample(found: Counterexample, listed: Listed) -> Json:
     signature, (x, y) = found.signature, found.exact
     sides = {"inputs": (signature.inputs, found.inputs), "outputs": (signature.outputs, found.outputs)}
     result: Json = {
         side: [
-            {"name": name, "unit": tensor.unit, "labels": list(tensor.labels), "value": np.asarray(value).tolist()}
+            {"name": name, "unit": tensor.unit, "labels": list(tensor.labels), "value": listed(np.asarray(value))}
             for tensor, (name, value) in zip(tensors, values.items(), strict=True)
         ]
         for side, (tensors, values) in sides.items()
     }
     atoms = [node for node in nodes([found.formula]) if isinstance(node, Atom) and not holds(node, x, y)]
-    amounts = margins(atoms[:_MOST_COMPARISONS], np.array([x], object), np.array([y], object))[0].tolist()
+    x_row, y_row = (np.fromiter(values, object)[None] for values in (x, y))
+    amounts = margins(atoms[:_MOST_COMPARISONS], x_row, y_row)[0].tolist()
     failing = [
         {"text": format_formula(a, signature), "margin": _number(m)} for a, m in zip(atoms, amounts, strict=False)
     ]
     return result | {
-        "model_input": found.model_input.tolist(),
-        "model_output": found.model_output.tolist(),
+        "model_input": listed(found.model_input),
+        "model_output": listed(found.model_output),
         "failing": failing,
     }
 

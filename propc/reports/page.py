@@ -7,6 +7,8 @@ from html import escape
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from propc import __version__
 from propc.report import PropertyReport, Report, tally
 from propc.reports.document import Json, describe, evidence_text, hashes_of
@@ -81,7 +83,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _findings(prop: PropertyReport) -> list[str]:
-    data = describe(prop)
+    data = describe(prop, listed=np.shape)  # The page shows no array in full.
     pairs = sorted(
         zip(prop.requirements, data["requirements"], strict=True), key=lambda p: WORST_FIRST.index(p[0].outcome)
     )

@@ -17,6 +17,7 @@ from propc.runtime.verdicts.outcomes import Progress
 from propc.speclang.collector import collector_paused
 
 _SAMPLED_VIOLATED, _SAMPLED_OTHERS = 4, 500
+_MANY_INPUTS = 20_000  # Past this, one counterexample is slow enough to be timed alone, and just once.
 _SAFETY_FACTOR = 1.3  # For the disk, and for other processes.
 _SHARE_BETWEEN_TRIALS = 0.25  # Of the time that is left. So a search that ends early pays for no trial.
 _REST_AFTER_TRIAL = 5  # Times as long as the trial took.
@@ -64,9 +65,12 @@ class ReportTimer:
             for entry in entries:
                 is_violated = "violated" in [verdict.outcome for verdict in entry.verdicts]
                 (violated if is_violated else others).append(entry)
-        return self._seconds_for(violated, _SAMPLED_VIOLATED) + self._seconds_for(others, _SAMPLED_OTHERS)
+        seconds = self._seconds_for(others, _SAMPLED_OTHERS)
+        if violated and violated[0].property.signature.input_size > _MANY_INPUTS:
+            return seconds + self._seconds_for(violated, 1, warms_up=False)
+        return seconds + self._seconds_for(violated, _SAMPLED_VIOLATED)
 
-    def _seconds_for(self, entries: Sequence[Progress], sample_size: int) -> float:
+    def _seconds_for(self, entries: Sequence[Progress], sample_size: int, *, warms_up: bool = True) -> float:
         if not entries:
             return 0.0
         sample = entries[:: math.ceil(len(entries) / sample_size)]
@@ -76,8 +80,8 @@ class ReportTimer:
 
         seconds = _cpu_seconds(sample_report) * len(entries) / len(sample)
         for form in self._forms:
-            # The first run pays for imports and hashes, which are not paid again and must not be scaled up.
-            form.render(sample_report())
+            if warms_up:  # The first run pays for imports and hashes, which are not paid again.
+                form.render(sample_report())
             scale = min(len(entries), form.most_listed) / min(len(sample), form.most_listed)
             seconds += scale * _cpu_seconds(form.render, sample_report())
         return seconds

@@ -35,6 +35,7 @@ class Witness:
     model_output: Floats
     margin: float
     pinned: Mapping[int, Fraction]  # The inputs that no float can stand for, in the model's numbers.
+    nearest_x: Floats  # Reports show these, and converting the fractions of an image takes long.
 
 
 class Witnesses:
@@ -121,8 +122,10 @@ class Witnesses:
                 [formulas[goal] for goal in broken], np.array([whole_x], object), np.array([whole_y], object)
             )
             exact = {axis: _middle(limits, axis) for axis in np.flatnonzero(pinned).tolist()}
+            is_as_fed = not exact and not any(tensor.is_normalized for tensor in signature.inputs)
+            nearest_x = fed if is_as_fed else np.array(whole_x, np.float64)
             for goal, margin in zip(broken, found[0].tolist(), strict=True):
-                self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin, exact)
+                self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin, exact, nearest_x)
 
     def _broken_over_the_reals(self, goals: list[int], point: list[Fraction], output: Floats) -> list[int]:
         """The model was fed the floats nearest to `point`, and that rounding alone must not break a real goal."""
