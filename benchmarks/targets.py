@@ -38,6 +38,7 @@ TARGETS = {
     "report overrun": at_most("Past the time-out, with reports on 100,000 members, seconds", 1),
     "step mean": speed_up("Training step, mean against auto_LiRPA", 2),
     "step least": speed_up("Training step, least against auto_LiRPA", 1),
+    "step mean on a GPU": speed_up("Training step on a GPU, mean against auto_LiRPA", 10),
     "to certified": speed_up("Time to a certified network, against auto_LiRPA", 3),
     "repaired": Target("ACAS Xu networks repaired, of 40", 40),
     "repair seconds": at_most("Median repair, seconds", 36),

@@ -1,13 +1,16 @@
 """One training step, bounds and backward pass, beside auto_LiRPA.
 
-    python benchmarks/training_step.py
+    python benchmarks/training_step.py [--device cuda]
 
 propc's step is a call of `spec.loss`, with its draw of cells. Both use the same network, boxes of the same size,
 the same rows and a hinge that every row pays. Times are medians of alternating steps. Memory is how far a step
-raises the resident size, on Linux.
+raises the resident size, on Linux. On a GPU, a step ends when the GPU has finished it, and memory is what torch
+reserves for the first step of a new penalty or bounded module, graphs included.
 """
 
+import argparse
 import ctypes
+import gc
 import re
 import statistics
 from itertools import pairwise
@@ -37,6 +40,15 @@ def cases():
     yield "two convolutions", nn.Sequential(*convolutions, *dense(1568, 100, 10)), (1, 28, 28), 64, 0.01
 
 
+def gpu_megabytes(step) -> float:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    step()
+    return (torch.cuda.max_memory_reserved() - before) / 2**20
+
+
 def megabytes(step) -> float:
     def status(key: str) -> float:
         return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -48,40 +60,63 @@ def megabytes(step) -> float:
     return status("VmHWM") - before
 
 
-def compare(model: nn.Module, shape, count: int, radius: float, method: str) -> tuple[list[float], list[float]]:
+def compare(model: nn.Module, shape, count: int, radius: float, method: str, device: torch.device):
+    """The median seconds of propc and of its peer, and their megabytes."""
     centres, outputs, y = torch.rand(count, *shape), model[-1].out_features, propc.Outputs()
-    lower, upper = centres - radius, centres + radius
     formula = propc.And(*(y[0] > y[j] for j in range(1, outputs)))
-    spec = propc.PropertySpec("p", formula, map(propc.Box, lower, upper))
-    penalty = spec.loss(model, method, batch_size=count, margin=MARGIN, refine_every=0)
-    peer, rows = lirpa.bounded(model, centres[:1]), torch.eye(outputs)[:1] - torch.eye(outputs)[1:]
+    spec = propc.PropertySpec("p", formula, map(propc.Box, centres - radius, centres + radius))
+    model, centres = model.to(device), centres.to(device)
+    lower, upper = centres - radius, centres + radius
+    rows = (torch.eye(outputs)[:1] - torch.eye(outputs)[1:]).to(device).expand(count, -1, -1)
+    is_gpu = device.type == "cuda"
+
+    def ours():
+        return spec.loss(model, method, batch_size=count, margin=MARGIN, refine_every=0)
+
+    def theirs():
+        peer = lirpa.bounded(model, centres[:1])
+        return lambda: (MARGIN - peer(lower, upper, method, rows)).relu().sum() / count
 
     def step(loss) -> float:
         started = perf_counter()
         model.zero_grad()
         loss().backward()
+        if is_gpu:
+            torch.cuda.synchronize()
         return perf_counter() - started
 
-    losses = penalty, lambda: (MARGIN - peer(lower, upper, method, rows.expand(count, -1, -1))).relu().sum() / count
+    losses = [ours(), theirs()]
     for loss in losses:
         step(loss)
     rounds = []
     while sum(map(sum, rounds)) < 3 or len(rounds) < 2:
         rounds.append([step(loss) for loss in losses])
-    peer = lirpa.bounded(model, centres[:1])  # A new one, without the tensors that it keeps from its last step.
-    memory = [megabytes(lambda loss=loss: step(loss)) for loss in losses]
+    losses = [ours() if is_gpu else losses[0], theirs()]  # Anew, without the tensors that the last step has kept.
+    memory = [(gpu_megabytes if is_gpu else megabytes)(lambda loss=loss: step(loss)) for loss in losses]
     return list(map(statistics.median, zip(*rounds, strict=True))), memory
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
     print(f"{'auto_LiRPA ' + lirpa.VERSION:28}  propc ms   peer ms  ratio  propc MB  peer MB")
     ratios = []
     for name, *case in cases():
         for method in ("IBP", "CROWN-IBP", "CROWN"):
-            (ours, theirs), memory = compare(*case, method)
+            (ours, theirs), memory = compare(*case, method, device)
             ratios.append(theirs / ours)
             times = f"{ours * 1e3:9.2f} {theirs * 1e3:9.2f} {ratios[-1]:6.2f}"
             print(f"{name:18} {method:9} {times} {memory[0]:9.1f} {memory[1]:8.1f}", flush=True)
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    record("step mean", statistics.geometric_mean(ratios)), record("step least", min(ratios))
+    mean = statistics.geometric_mean(ratios)
+    print(f"geometric mean {mean:.2f}, least {min(ratios):.2f}")
+    if device.type == "cuda":
+        record("step mean on a GPU", mean)
+    else:
+        record("step mean", mean)
+        record("step least", min(ratios))
+
+
+if __name__ == "__main__":
+    main()

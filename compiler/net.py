@@ -61,7 +61,7 @@ class Conv:
     groups: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Index:
     """Elements picked from the joined sources: a slice, transpose, broadcast or concatenation."""
 

@@ -1,6 +1,6 @@
 """A user's torch module: run as it is, and captured as a `Net` that shares its parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
 
@@ -19,7 +19,7 @@ from propc.compiler.capture.refusals import HINT, Unsupported
 from propc.compiler.capture.running import evaluating, running
 from propc.compiler.capture.shipping import shipped_graph
 from propc.compiler.capture.state import Snapshot
-from propc.compiler.capture.weights import Cast, Recipes
+from propc.compiler.capture.weights import Cast, Recipes, Weight
 from propc.compiler.enclosure import NoEnclosure
 from propc.compiler.net import Net, NoRule
 from propc.speclang.errands import on_users_thread
@@ -137,11 +137,17 @@ class TorchModel:
     def dtype(self) -> FloatType:
         return np.float64 if self.like.dtype == torch.float64 else np.float32
 
-    def weights(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-        """Computed from the parameters as they are now, so gradients reach them."""
+    def stored(self) -> dict[Weight, Tensor]:
+        """The parameters and buffers that the weights are computed from."""
+        return self._recipes.stored()
+
+    def weights(
+        self, dtype: torch.dtype, device: torch.device, stored: Mapping[Weight, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """Computed from `stored`, or the parameters as they are now, so gradients reach them."""
         now = self.like.dtype, self.like.device
         to_module = Cast() if now == self._captured_as else Cast(*now, keeps_integers=True)
-        return self._recipes.compute(Cast(dtype, device), to_module)
+        return self._recipes.compute(Cast(dtype, device), to_module, stored)
 
     def check_certifiable(self) -> None:
         if self.like.dtype not in (torch.float32, torch.float64):

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from helpers import graph, mlp, random_layers, run, true_minimum
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,7 +58,7 @@ def convolutional():
     return graph(nodes, {"x": [1, 1, 5, 5]}, weights | {"c": random.normal(size=(8, 1))})
 
 
-@pytest.mark.parametrize("device", ["cpu", "cpu:0"])  # The second goes through torch, as a GPU would.
+@pytest.mark.parametrize("device", ["cpu", "cuda" if torch.cuda.is_available() else "cpu:0"])  # The second is torch's.
 @pytest.mark.parametrize("largest_sparse", [0, 1 << 20])
 def test_a_convolution_is_proved_beyond_its_first_bound(load, monkeypatch, device, largest_sparse):
     monkeypatch.setattr(network, "_LARGEST_SPARSE", largest_sparse)

@@ -98,6 +98,8 @@ def test_fused_steps_match_their_torch_form_and_finite_differences(name, method,
 
     total, *gradients = measured()
     monkeypatch.setattr(relaxations, "is_fused", lambda tensor: False)
+    torch.testing.assert_close(measured(), (total, *gradients))
+    monkeypatch.setattr(inner, "_MOST_ENTRIES_AT_ONCE", 0)
     monkeypatch.setitem(inner._CHUNK_ENTRIES, "cpu", 1)
     torch.testing.assert_close(measured(), (total, *gradients))
     steps = [1e-8 * torch.randn_like(parameter) for parameter in parameters]

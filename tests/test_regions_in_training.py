@@ -21,10 +21,11 @@ from propc.compiler.system import Models
 from propc.runtime.bounds.propagation import METHODS
 from propc.runtime.bounds.simplex import dual_simplex
 from propc.runtime.training.cells import Partition, Refinement
+from propc.runtime.training.draws import Draw
 from propc.runtime.training.region_bounds import VACUOUS
 from propc.runtime.training.strategies import STRATEGIES, strategy_named
 from propc.runtime.training.targets import Engine, targets_of
-from propc.runtime.training.views import Draw, View
+from propc.runtime.training.views import View
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|Exp-IBP)")
 

@@ -9,10 +9,11 @@ from modules import dense
 
 import propc
 from propc.compiler.system import Models
+from propc.runtime.training.draws import Draw
 from propc.runtime.training.smoothing import gradient_for
 from propc.runtime.training.strategies import strategy_named
 from propc.runtime.training.targets import Engine, targets_of
-from propc.runtime.training.views import Draw, View
+from propc.runtime.training.views import View
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|Exp-IBP)")
 

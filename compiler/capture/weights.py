@@ -140,29 +140,51 @@ class Recipes:
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
         self._fixed: dict[Weight, Tensor] = {}
+        self._fixed_casts: dict[tuple[Weight, Cast], Tensor] = {}
+        self._stored: list[Stored] = []
         self._steps: list[Weight] = []
         for weight in in_order(weights.values()):
             if isinstance(weight, Literal):
                 self._fixed[weight] = weight.tensor
             elif isinstance(weight, Derived) and not weight.is_live:
                 self._fixed[weight] = weight.compute(self._fixed.__getitem__)
+            elif isinstance(weight, Stored):
+                self._stored.append(weight)
             else:
                 self._steps.append(weight)
 
-    def compute(self, cast: Cast = _UNCHANGED, to_module: Cast = _UNCHANGED) -> dict[str, Tensor]:
-        """`to_module` gives the module's type and device, if it has moved since its capture."""
-        values = dict(self._fixed)
+    def stored(self) -> dict[Weight, Tensor]:
+        """The parameters and buffers that the weights depend on."""
+        return {weight: getattr(weight.owner, weight.name) for weight in self._stored}
+
+    def compute(
+        self, cast: Cast = _UNCHANGED, to_module: Cast = _UNCHANGED, stored: Mapping[Weight, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """`to_module` gives the module's type and device, if it has moved since its capture.
+
+        `stored` has tensors to take the place of the module's own.
+        """
+        values = dict(self.stored() if stored is None else stored)
+
+        def value_of(weight: Weight, how: Cast) -> Tensor:
+            return how(values[weight]) if weight in values else self._fixed_value(weight, how)
+
         for weight in self._steps:
-            if isinstance(weight, Stored):
-                values[weight] = getattr(weight.owner, weight.name)
-            elif isinstance(weight, Derived):
+            if isinstance(weight, Derived):
                 # In the module's own precision, or a threshold could come out differently.
-                values[weight] = weight.compute(lambda operand: to_module(values[operand]))
+                values[weight] = weight.compute(lambda operand: value_of(operand, to_module))
             elif isinstance(weight, Moved):
-                values[weight] = weight.move(cast(values[weight.operands[0]]))
+                values[weight] = weight.move(value_of(weight.operands[0], cast))
             elif isinstance(weight, Lowered):
-                values[weight] = weight.compute(*(cast(values[operand]) for operand in weight.operands))
-        return {name: cast(values[weight]) for name, weight in self._weights.items()}
+                values[weight] = weight.compute(*(value_of(operand, cast) for operand in weight.operands))
+        return {name: value_of(weight, cast) for name, weight in self._weights.items()}
+
+    def _fixed_value(self, weight: Weight, cast: Cast) -> Tensor:
+        """It is moved to a device just once."""
+        if (weight, cast) not in self._fixed_casts:
+            with torch.inference_mode(False):
+                self._fixed_casts[weight, cast] = cast(self._fixed[weight])
+        return self._fixed_casts[weight, cast]
 
 
 def present_value(weight: Weight) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from propc.compiler import net
 from propc.runtime.bounds import linear
-from propc.runtime.bounds.relaxations import Ceiling, Lines, max_step, relu_step, taken
-from propc.speclang.numbers import Ints
+from propc.runtime.bounds.pairs import Pairs
+from propc.runtime.bounds.relaxations import Ceiling, Lines, max_step, relu_step
 
 Rows = dict[int, Tensor]  # By node: rows by elements. Their meaning is the sum over the nodes.
 
@@ -31,6 +31,8 @@ class Graph:
             mixings.append(_mixings(node, mixings))
         # Intervals are exact until the inputs have been mixed twice.
         self.loose = {node.source for node in kinks.values() if mixings[node.source] > 1}
+        # The coefficients that CROWN's inner bounds take for one box, if every neuron gets them.
+        self.inner_entries = sum(2 * nodes[k].size * sum(node.size for node in nodes[:k]) for k in self.loose)
         readers = Counter(source for node in nodes for source in net.sources(node))
         # A layer that only a ReLU reads has its bias applied in that ReLU's step.
         self.private = {
@@ -59,24 +61,21 @@ class Relaxed:
 
     def through_affine(self, rows: Rows) -> tuple[Rows, Tensor]:
         """Equal rows on the input and the nearest ReLUs and maxima, and their offsets. This needs no box."""
-        return self._back(rows, None, None, {})
+        return self._back(rows, None, {})
 
-    def to_input(
-        self, rows: Rows, which: Ints | None, boxes: Ints, floors: Mapping[int, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Rows on the input, and offsets, that are at most `rows[which]` on their `boxes`."""
+    def to_input(self, rows: Rows, pairs: Pairs, floors: Mapping[int, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """For each pair, a row on the input and an offset that are at most its row on its box."""
         rows, offsets = self.through_affine(rows)
-        offsets, is_plain = taken(offsets, which), len(rows) == 1 and isinstance(self.bounds.get(max(rows)), Lines)
-        if not is_plain:
-            rows, which = {place: taken(own, which) for place, own in rows.items()}, None
+        offsets = pairs.of_rows(offsets)
+        if not (len(rows) == 1 and isinstance(self.bounds.get(max(rows)), Lines)):  # Only a ReLU takes shared rows.
+            rows = {place: pairs.of_rows(own) for place, own in rows.items()}
+            pairs = pairs.with_own_rows()
         if rows:
-            rows, more = self._back(rows, which, boxes, floors or {})
+            rows, more = self._back(rows, pairs, floors or {})
             offsets = offsets + more
-        return rows[0] if rows else offsets.new_zeros(len(boxes), self.graph.nodes[0].size), offsets
+        return rows[0] if rows else offsets.new_zeros(len(pairs), self.graph.nodes[0].size), offsets
 
-    def _back(
-        self, rows: Rows, which: Ints | None, boxes: Ints | None, floors: Mapping[int, Tensor]
-    ) -> tuple[Rows, Tensor]:
+    def _back(self, rows: Rows, pairs: Pairs | None, floors: Mapping[int, Tensor]) -> tuple[Rows, Tensor]:
         nodes, first = self.graph.nodes, next(iter(rows.values()))
         rows, stopped, offsets, applied = dict(rows), {}, [], -1
         while rows:
@@ -86,19 +85,19 @@ class Relaxed:
                 passed = [] if isinstance(node, net.Constant) else linear.transpose(nodes, node, self.weights, own)
                 if place != applied and (bias := linear.bias(node, self.weights)) is not None:
                     offsets.append(own @ bias)
-            elif isinstance(node, net.Input) or boxes is None:
+            elif isinstance(node, net.Input) or pairs is None:
                 stopped[place] = own
                 continue
             elif isinstance(bound := self.bounds[place], Ceiling):
-                *passed, offset = max_step(own, boxes, bound)
+                *passed, offset = max_step(own, pairs, bound)
                 offsets.append(offset)
             else:
                 takes_bias = node.source in self.graph.private and node.source > max(rows, default=0)
                 bias = linear.bias(nodes[node.source], self.weights) if takes_bias else None
                 applied = -1 if bias is None else node.source
                 bias = own.new_zeros(node.size) if bias is None else bias
-                *passed, offset = relu_step(own, which, boxes, bound, bias, floors.get(place))
-                which = None
+                *passed, offset = relu_step(own, pairs, bound, bias, floors.get(place))
+                pairs = pairs.with_own_rows()
                 offsets.append(offset)
             for source, part in zip(net.sources(node), passed, strict=True):
                 rows[source] = rows[source] + part if source in rows else part

@@ -2,6 +2,8 @@
 
 The pairs are bounded in small chunks and nothing is kept. The backward pass bounds again just those whose
 gradient is not zero, so memory stays small and neurons that turned out stable cost nothing more.
+
+On a GPU, a small net has all its neurons bounded at once. That is quicker than waiting to learn which are unstable.
 """
 
 from collections.abc import Iterator
@@ -12,20 +14,29 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from propc.runtime.bounds import relaxations
 from propc.runtime.bounds.backward import Relaxed
 from propc.runtime.bounds.intervals import Interval
+from propc.runtime.bounds.pairs import Pairs
 from propc.runtime.bounds.relaxations import lowest
 from propc.speclang.numbers import Ints
 
 _CHUNK_ENTRIES = {"cpu": 1 << 20}
 _LARGE_CHUNK_ENTRIES = 1 << 26
+_MOST_ENTRIES_AT_ONCE = 1 << 27
 
 
 def tightened(relaxed: Relaxed, box: Interval, place: int, interval: Interval) -> Interval:
     """`interval` is the node's, from its sources'."""
     lower, upper = interval.lower.detach(), interval.upper.detach()
-    is_before_max = place in relaxed.graph.before_max
-    neurons, boxes = np.nonzero((((lower < 0) & (upper > 0)) | is_before_max).T.cpu().numpy())
+    is_wanted = ((lower < 0) & (upper > 0)) | (place in relaxed.graph.before_max)
+    if not relaxations.is_fused(lower) and len(lower) * relaxed.graph.inner_entries <= _MOST_ENTRIES_AT_ONCE:
+        count, size = lower.shape
+        rows = _signed_rows(torch.arange(size, device=lower.device), size, lower)
+        ends = _lowest(relaxed, box, place, rows, Pairs.grid(count, 2 * size, shares_rows=True)).view(count, size, 2)
+        least, negated_most = ends.unbind(2)
+        return Interval(torch.where(is_wanted, least, lower), torch.where(is_wanted, -negated_most, upper))
+    neurons, boxes = np.nonzero(is_wanted.T.cpu().numpy())
     if not len(boxes):
         return Interval(lower, upper)
     tensors = [*relaxed.weights.values(), *(tensor for bound in relaxed.bounds.values() for tensor in bound)]
@@ -43,12 +54,20 @@ def _chunks(relaxed: Relaxed, count: int, device: torch.device) -> Iterator[slic
 def _ends(relaxed: Relaxed, box: Interval, place: int, neurons: Ints, boxes: Ints) -> Tensor:
     """Pairs by two: lower bounds on the neuron and on its negative. `neurons` is ascending."""
     distinct, which = np.unique(neurons, return_inverse=True)
-    picks = np.zeros((len(distinct), 2, relaxed.graph.nodes[place].size), np.float32)
-    picks[np.arange(len(distinct)), :, distinct] = 1, -1
-    rows = torch.from_numpy(picks).flatten(0, 1).to(box.centre)
-    which, boxes = (2 * which[:, None] + np.arange(2)).ravel(), np.repeat(boxes, 2)
-    on_input, offsets = relaxed.to_input({place: rows}, which, boxes)
-    return (offsets + lowest(on_input, boxes, box)).view(-1, 2)
+    rows = _signed_rows(torch.from_numpy(distinct).to(box.centre.device), relaxed.graph.nodes[place].size, box.centre)
+    pairs = Pairs(np.repeat(boxes, 2), (2 * which[:, None] + np.arange(2)).ravel())
+    return _lowest(relaxed, box, place, rows, pairs).view(-1, 2)
+
+
+def _signed_rows(neurons: Tensor, size: int, like: Tensor) -> Tensor:
+    """For each of the neurons, the row that picks it, and then the negative of that."""
+    picks = like.new_zeros(len(neurons), size).scatter_(1, neurons[:, None], 1)
+    return torch.stack([picks, -picks], 1).flatten(0, 1)
+
+
+def _lowest(relaxed: Relaxed, box: Interval, place: int, rows: Tensor, pairs: Pairs) -> Tensor:
+    on_input, offsets = relaxed.to_input({place: rows}, pairs)
+    return offsets + lowest(on_input, pairs, box)
 
 
 class _Ends(Function):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import add
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,6 +15,16 @@ from propc.speclang.errors import PropcError
 Weights = Mapping[str, Tensor]
 Affine = net.Dense | net.Conv | net.Scale | net.Sum | net.Index
 PiecewiseLinear = Affine | net.Input | net.Constant | net.Relu | net.Max
+
+_picks = WeakKeyDictionary[net.Index, dict[torch.device, Tensor]]()
+
+
+def _picks_on(device: torch.device, node: net.Index) -> Tensor:
+    by_device = _picks.setdefault(node, {})
+    if device not in by_device:
+        with torch.inference_mode(False):
+            by_device[device] = torch.tensor(node.picks, device=device)
+    return by_device[device]
 
 
 def piecewise_linear(node: net.Node) -> PiecewiseLinear:
@@ -29,7 +40,7 @@ def apply(node: Affine, weights: Weights, operands: Sequence[Tensor], *, absolut
         return reduce(add, operands)
     if isinstance(node, net.Index):
         joined = torch.cat(list(operands), 1) if operands[1:] else operands[0]
-        return joined.index_select(1, torch.tensor(node.picks, device=joined.device))
+        return joined.index_select(1, _picks_on(joined.device, node))
     (values,), weight = operands, weights[node.weight].abs() if absolute else weights[node.weight]
     if isinstance(node, net.Scale):
         return values * weight
@@ -53,7 +64,7 @@ def transpose(
         return [rows] * len(node.sources)
     if isinstance(node, net.Index):
         sizes = [nodes[source].size for source in node.sources]
-        picks = torch.tensor(node.picks, device=rows.device)
+        picks = _picks_on(rows.device, node)
         return list(torch.split(rows.new_zeros(*rows.shape[:-1], sum(sizes)).index_add(-1, picks, rows), sizes, -1))
     weight = weights[node.weight].abs() if absolute else weights[node.weight]
     if isinstance(node, net.Scale):

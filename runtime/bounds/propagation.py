@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,9 +17,9 @@ from propc.runtime.bounds import intervals, linear, relaxations
 from propc.runtime.bounds.backward import Graph, Relaxed, Rows
 from propc.runtime.bounds.inner import tightened
 from propc.runtime.bounds.intervals import Interval
-from propc.runtime.bounds.relaxations import Lines, lowest, taken
+from propc.runtime.bounds.pairs import Pairs
+from propc.runtime.bounds.relaxations import Lines, lowest
 from propc.speclang.errors import PropcError
-from propc.speclang.numbers import Ints
 
 Method = Literal["IBP", "CROWN-IBP", "CROWN", "ALPHA-CROWN"]
 METHODS: tuple[Method, ...] = ("IBP", "CROWN-IBP", "CROWN", "ALPHA-CROWN")
@@ -37,8 +36,7 @@ def method_named(name: str) -> Method:
 
 def concretise(box: Interval, on_input: Tensor, offsets: Tensor) -> Tensor:
     """The lowest values [boxes, rows] of linear bounds [boxes, rows, inputs] on their boxes."""
-    boxes = np.arange(offsets.numel()) // offsets.shape[1]
-    return offsets + lowest(on_input.flatten(0, 1), boxes, box).view(offsets.shape)
+    return offsets + lowest(on_input.flatten(0, 1), Pairs.grid(*offsets.shape), box).view(offsets.shape)
 
 
 class Walk:
@@ -65,34 +63,33 @@ class Walk:
             if method in ("CROWN", "ALPHA-CROWN") and place in graph.loose:
                 self.intervals[place] = tightened(self.relaxed, box, place, self.intervals[place])
 
-    def _flat(self, rows: Rows) -> tuple[Rows, Ints | None, Ints]:
-        """The rows without their first axis, which of them each result takes, and its box."""
+    def _flat(self, rows: Rows) -> tuple[Rows, Pairs]:
+        """The rows without their first axis, and each of them on each box that it is for."""
         sets, count = max(own.shape[:2] for own in rows.values())
         flat = {k: own[0] if sets == 1 else own.expand(sets, -1, -1).flatten(0, 1) for k, own in rows.items()}
-        boxes, which = np.divmod(np.arange(self._count * count), count)
-        return flat, which if sets < self._count else None, boxes
+        return flat, Pairs.grid(self._count, count, shares_rows=sets < self._count)
 
     def interval_bound(self, rows: Rows) -> Tensor:
         """From the intervals of the last ReLUs. Each row stays one linear function up to there."""
-        flat, which, boxes = self._flat(rows)
-        return self._on_intervals(*self.relaxed.through_affine(flat), which, boxes)
+        flat, pairs = self._flat(rows)
+        return self._on_intervals(*self.relaxed.through_affine(flat), pairs)
 
     def interval_lines(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The same as a linear bound: what reaches the input without passing a ReLU stays a function of it."""
-        flat, which, boxes = self._flat(rows)
+        flat, pairs = self._flat(rows)
         stopped, offsets = self.relaxed.through_affine(flat)
         inputs = self.box.centre.shape[1]
-        on_input = taken(stopped.pop(0), which) if 0 in stopped else offsets.new_zeros(len(boxes), inputs)
-        return on_input.reshape(self._count, -1, inputs), self._on_intervals(stopped, offsets, which, boxes)
+        on_input = pairs.of_rows(stopped.pop(0)) if 0 in stopped else offsets.new_zeros(len(pairs), inputs)
+        return on_input.reshape(self._count, -1, inputs), self._on_intervals(stopped, offsets, pairs)
 
-    def _on_intervals(self, stopped: Rows, bound: Tensor, which: Ints | None, boxes: Ints) -> Tensor:
+    def _on_intervals(self, stopped: Rows, bound: Tensor, pairs: Pairs) -> Tensor:
         for place, own in stopped.items():
             interval = self.intervals[place]
-            if which is None:
-                bound = bound + lowest(own, boxes, interval)
+            if pairs.rows is None:
+                bound = bound + lowest(own, pairs, interval)
             else:
                 bound = torch.addmm(torch.addmm(bound, interval.centre, own.T), interval.radius, own.abs().T, alpha=-1)
-        return bound.view(self._count, -1) if which is None else bound.expand(self._count, -1)
+        return bound.view(self._count, -1) if pairs.rows is None else bound.expand(self._count, -1)
 
     def linear_bound(self, rows: Rows, floors: Mapping[int, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Rows on the input and offsets, which together are at most `rows` on each box."""
@@ -105,14 +102,14 @@ class Walk:
 
     def optimised_floors(self, rows: Rows, steps: int) -> dict[int, Tensor]:
         """For each box and row, the lower slopes that gave the highest bound in `steps` of Adam."""
-        boxes = self._flat(rows)[2]
+        pairs = self._flat(rows)[1]
         lines = {place: bound for place, bound in self.relaxed.bounds.items() if isinstance(bound, Lines)}
-        best = {place: taken(own.floor, boxes) for place, own in lines.items()}
+        best = {place: pairs.of_boxes(own.floor) for place, own in lines.items()}
         floors = {place: floor.clone().requires_grad_() for place, floor in best.items()}
         if not floors:
             return best
         optimiser = torch.optim.Adam(floors.values(), lr=_SLOPE_RATE, maximize=True)
-        best_scores = self.box.centre.new_full((len(boxes),), -torch.inf)
+        best_scores = self.box.centre.new_full((len(pairs),), -torch.inf)
         for _ in range(steps + 1):
             with torch.enable_grad():
                 scores = self.concrete(*self.linear_bound(rows, floors)).flatten()
@@ -120,7 +117,7 @@ class Walk:
             is_better, best_scores = scores > best_scores, torch.fmax(scores.detach(), best_scores)
             for (place, floor), gradient in zip(floors.items(), gradients, strict=True):
                 best[place] = torch.where(is_better[:, None], floor.detach(), best[place])
-                floor.grad = gradient * (taken(lines[place].intercept, boxes) > 0)
+                floor.grad = gradient * (pairs.of_boxes(lines[place].intercept) > 0)
             optimiser.step()
             optimiser.param_groups[0]["lr"] *= _SLOPE_DECAY
             # Projected after the step: a clamp inside the walk has no gradient at 0 and 1, where slopes start.

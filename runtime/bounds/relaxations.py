@@ -11,7 +11,7 @@ from torch import Tensor
 
 from propc.runtime.bounds import fused
 from propc.runtime.bounds.intervals import Interval
-from propc.speclang.numbers import Ints
+from propc.runtime.bounds.pairs import Pairs
 
 
 class Lines(NamedTuple):
@@ -34,36 +34,33 @@ def is_fused(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def taken(tensor: Tensor, places: Ints | None) -> Tensor:
-    return tensor if places is None else tensor.index_select(0, torch.from_numpy(places).to(tensor.device))
-
-
 def relu(interval: Interval, with_lines: bool, retention: float = 1) -> tuple[Interval, Lines | None]:
     """The result's interval, and its lines. A `retention` below 1 shrinks unstable ReLUs, which is unsound."""
     if is_fused(interval.centre) and retention == 1:
         centre, radius, *lines = fused.Relu.apply(interval.centre, interval.radius, with_lines)
         return Interval.around(centre, radius), Lines(*lines) if with_lines else None
-    lower, upper = interval.lower, interval.upper
-    is_stable, floor = (lower >= 0) | (upper <= 0), (interval.centre > 0).to(lower.dtype)
-    result = Interval(lower.relu(), torch.where(is_stable, upper.relu(), upper * retention))
+    least, most = interval.lower.relu(), interval.upper.relu()
+    result = Interval(least, most if retention == 1 else torch.where(interval.lower < 0, most * retention, most))
     if not with_lines:
         return result, None
-    chord = torch.where(is_stable, floor, upper / torch.where(is_stable, 1, upper - lower))
-    return result, Lines(chord, torch.where(is_stable, 0, -chord * lower), floor)
+    depth = least - interval.lower  # How far the interval reaches below zero.
+    chord = most / (most + depth).clamp_min(torch.finfo(most.dtype).tiny)
+    return result, Lines(chord, chord * depth, (interval.centre > 0).to(chord.dtype))
 
 
 def relu_step(
-    rows: Tensor, which: Ints | None, boxes: Ints, lines: Lines, bias: Tensor, floors: Tensor | None = None
+    rows: Tensor, pairs: Pairs, lines: Lines, bias: Tensor, floors: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """For `rows[which]`, and on through the `bias` that the ReLU's input has. `floors` are each row's own."""
+    """For each pair, and on through the `bias` that the ReLU's input has. `floors` are each pair's own."""
     if is_fused(rows) and floors is None:
-        result: tuple[Tensor, Tensor] = fused.Step.apply(which, boxes, rows, *lines, bias)
+        result: tuple[Tensor, Tensor] = fused.Step.apply(pairs.rows, pairs.boxes, rows, *lines, bias)
         return result
-    rows = taken(rows, which)
-    negative = torch.where(rows < 0, rows, 0)
-    floors = taken(lines.floor, boxes) if floors is None else floors
-    passed = (rows - negative) * floors + negative * taken(lines.chord, boxes)
-    return passed, (negative * taken(lines.intercept, boxes)).sum(1) + passed @ bias
+    rows = pairs.grouped_rows(rows)
+    floors = pairs.grouped_boxes(lines.floor) if floors is None else pairs.grouped(floors)
+    is_negative = rows < 0
+    passed = (rows * torch.where(is_negative, pairs.grouped_boxes(lines.chord), floors)).flatten(0, 1)
+    intercepts = (rows * is_negative) @ pairs.grouped_boxes(lines.intercept).mT
+    return passed, torch.addmv(intercepts.flatten(), passed, bias)
 
 
 def maximum(interval: Interval, size: int) -> tuple[Interval, Ceiling]:
@@ -73,15 +70,18 @@ def maximum(interval: Interval, size: int) -> tuple[Interval, Ceiling]:
     return Interval(floor, highest), Ceiling(highest, leader, (leader | (upper <= floor[:, None])).all(1))
 
 
-def max_step(rows: Tensor, boxes: Ints, ceiling: Ceiling) -> tuple[Tensor, Tensor]:
-    capped = torch.where((rows < 0) & ~taken(ceiling.wins, boxes), rows, 0)
-    passed = (rows - capped)[:, None] * taken(ceiling.leader, boxes)
-    return passed.flatten(1), (capped * taken(ceiling.highest, boxes)).sum(1)
+def max_step(rows: Tensor, pairs: Pairs, ceiling: Ceiling) -> tuple[Tensor, Tensor]:
+    """Each pair has its own row."""
+    capped = torch.where((rows < 0) & ~pairs.of_boxes(ceiling.wins), rows, 0)
+    passed = (rows - capped)[:, None] * pairs.of_boxes(ceiling.leader)
+    return passed.flatten(1), (capped * pairs.of_boxes(ceiling.highest)).sum(1)
 
 
-def lowest(rows: Tensor, boxes: Ints, interval: Interval) -> Tensor:
-    """The lowest value of each row on its box."""
+def lowest(rows: Tensor, pairs: Pairs, interval: Interval) -> Tensor:
+    """The lowest value of each pair's own row on its box."""
     if is_fused(rows):
-        result: Tensor = fused.Lowest.apply(boxes, rows, interval.centre, interval.radius)
+        result: Tensor = fused.Lowest.apply(pairs.boxes, rows, interval.centre, interval.radius)
         return result
-    return (rows * taken(interval.centre, boxes) - rows.abs() * taken(interval.radius, boxes)).sum(1)
+    rows = pairs.grouped(rows)
+    at_centre = rows @ pairs.grouped_boxes(interval.centre).mT
+    return torch.baddbmm(at_centre, rows.abs(), pairs.grouped_boxes(interval.radius).mT, alpha=-1).flatten()

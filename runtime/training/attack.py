@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from propc.runtime.training.views import Draw, View
+from propc.runtime.training.draws import Draw
+from propc.runtime.training.views import View
 
 
 class BoxDomain:

@@ -11,7 +11,7 @@ from propc.compiler.compiled import CompiledProperty, compile_spec
 from propc.runtime.checker.claims import claims_of
 from propc.runtime.leaves.coverage import OutOfEffort, gap_between
 from propc.runtime.leaves.verdict import COVERAGE_EFFORT
-from propc.runtime.training.views import Draw
+from propc.runtime.training.draws import Draw
 from propc.speclang.affine import FIRST_DATUM, Affine
 from propc.speclang.family import Family, Table
 from propc.speclang.formula import TRUE, And, Atom, Formula

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from propc.runtime.training.draws import Draw
 from propc.runtime.training.options import Options, at_least
 from propc.runtime.training.targets import Target
-from propc.runtime.training.views import Draw
 from propc.speclang.builder import Box
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Bools, Floats, Ints
@@ -123,7 +123,7 @@ class Partition:
             places, along = self._place_of[cells[own]], axes[own]
             new_places[own] = count + np.arange(len(places))
             grown = self._draws[owner].part(np.append(np.arange(count), places))
-            draw = self._draws[owner] = replace(grown, part_of=None)
+            draw = self._draws[owner] = Draw(grown.target, grown.lower, grown.upper, grown.members)
             lower, upper = _clipped(draw, places)
             middles = (lower / 2 + upper / 2)[np.arange(len(places)), along]
             draw.upper[places, along] = draw.lower[new_places[own], along] = middles

@@ -19,8 +19,9 @@ from propc.runtime.replay.witness import Witnesses
 from propc.runtime.search.options import Options
 from propc.runtime.training import cell_specs
 from propc.runtime.training.cells import Cells, DatasetCells, Partition, Refinement
+from propc.runtime.training.draws import Draw
 from propc.runtime.training.targets import Engine, only_members, targets_of
-from propc.runtime.training.views import Draw, View, sound_margins
+from propc.runtime.training.views import View, sound_margins
 from propc.runtime.verdicts.judge import Judge
 from propc.runtime.verdicts.outcomes import Verdict, worst
 from propc.speclang.formula import TRUE

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from propc.compiler import net
+from propc.compiler.capture.weights import Weight
 from propc.compiler.clauses import to_clauses
 from propc.compiler.compiled import Case, CompiledProperty, CompiledSpec
 from propc.compiler.differences import Differences
@@ -60,6 +61,7 @@ class Matrices(NamedTuple):
     on_inputs: Tensor | None
     strict: Tensor
     offsets: Tensor  # Members by rows.
+    case_of: Tensor  # By member.
     goals: torch.nn.Module  # From the rows' values to the goals' margins.
     goals_by_clause: torch.nn.Module
 
@@ -86,6 +88,7 @@ class Target:
         self.upper: Floats = np.empty(0)
         self.member_of: Ints = np.empty(0, np.int64)
         self._matrices: dict[Placement, Matrices] = {}
+        self._fixed_weights: dict[Placement, dict[int, Weights]] = {}
 
     @cached_property
     def single_graph(self) -> Graph:
@@ -101,15 +104,30 @@ class Target:
                 return torch.promote_types(like.dtype, torch.float32), like.device
         return torch.float64, torch.device("cpu")
 
-    def run_weights(self, placement: Placement) -> list[Weights]:
-        dtype, device = placement
-        weights = {
-            id(model): model.weights(dtype, device)
-            if isinstance(model, TorchModel)
-            else {name: torch.tensor(weight, dtype=dtype, device=device) for name, weight in model.net.weights.items()}
-            for model in self.system.models
-        }
+    def stored(self) -> dict[Weight, Tensor]:
+        """The parameters and buffers of its modules."""
+        modules = [model for model in self.system.models if isinstance(model, TorchModel)]
+        return {weight: tensor for module in modules for weight, tensor in module.stored().items()}
+
+    def run_weights(self, placement: Placement, stored: Mapping[Weight, Tensor] | None = None) -> list[Weights]:
+        """`stored` takes the place of the modules' own tensors."""
+        weights = dict(self._onnx_weights(placement))
+        for model in self.system.models:
+            if isinstance(model, TorchModel) and id(model) not in weights:
+                weights[id(model)] = model.weights(*placement, stored)
         return [weights[id(model)] for model in self.system.models]
+
+    def _onnx_weights(self, placement: Placement) -> dict[int, Weights]:
+        """By the model's id."""
+        if placement not in self._fixed_weights:
+            dtype, device = placement
+            nets = {id(model): model.net for model in self.system.models if not isinstance(model, TorchModel)}
+            with torch.inference_mode(False):
+                self._fixed_weights[placement] = {
+                    key: {name: torch.tensor(array, dtype=dtype, device=device) for name, array in own.weights.items()}
+                    for key, own in nets.items()
+                }
+        return self._fixed_weights[placement]
 
     def matrices(self, placement: Placement) -> Matrices:
         if placement not in self._matrices:
@@ -129,6 +147,7 @@ class Target:
             on_inputs=stacked([blank if own is None else own for own, _ in pairs]) if reads_inputs else None,
             strict=stacked([circuit.strict for circuit in self._circuits]).bool(),
             offsets=torch.tensor(offsets, dtype=dtype, device=device),
+            case_of=torch.tensor(self.case_of, device=device),
             goals=min_max_gates(self._circuits[0].gates, _either_maximum).to(device),
             goals_by_clause=min_max_gates(self.clauses.gates, _either_maximum).to(device),
         )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,45 +11,18 @@ import torch
 from torch import Tensor
 
 from propc.compiler import net
+from propc.compiler.capture.weights import Weight
 from propc.runtime.bounds.backward import Rows
 from propc.runtime.bounds.intervals import Interval
 from propc.runtime.bounds.linear import Weights, evaluate
 from propc.runtime.bounds.mixing import mixed_bounds
 from propc.runtime.bounds.propagation import Method, Walk, concretise
 from propc.runtime.bounds.regions import CellRegions
-from propc.runtime.bounds.relaxations import taken
 from propc.runtime.bounds.slopes import gradient_interval
+from propc.runtime.training.draws import CellTensors, Draw
 from propc.runtime.training.region_bounds import VACUOUS, RegionBounds
-from propc.runtime.training.targets import Matrices, Placement, Target
-from propc.speclang.numbers import Array, Floats, Ints, outward
-
-
-@dataclass(frozen=True, eq=False)
-class Draw:
-    """Cells of one target, and the place of each one's member."""
-
-    target: Target
-    lower: Floats
-    upper: Floats
-    members: Ints
-    part_of: tuple[Draw, Ints | slice] | None = None
-
-    def part(self, chosen: Ints | slice) -> Draw:
-        return Draw(self.target, self.lower[chosen], self.upper[chosen], self.members[chosen], (self, chosen))
-
-    @cached_property
-    def in_float32(self) -> tuple[Array, Array]:
-        """The ends rounded outward, which is done once for all the parts of a draw."""
-        if self.part_of is None:
-            return outward(self.lower, self.upper)
-        (lower, upper), chosen = self.part_of[0].in_float32, self.part_of[1]
-        return lower[chosen], upper[chosen]
-
-    def regions(self) -> CellRegions | None:
-        """The cells' parts of the region, or None if the target is about whole boxes."""
-        if not (constraints := self.target.constraints):
-            return None
-        return CellRegions(constraints, self.target.case_of[self.members], self.members, self.lower, self.upper)
+from propc.runtime.training.targets import Matrices, Placement
+from propc.speclang.numbers import Array, Floats
 
 
 class View:
@@ -58,33 +31,43 @@ class View:
     Margins `for_loss` take a guard as plainly true or false, so they may exceed those that the language defines.
     """
 
-    def __init__(self, draw: Draw, placement: Placement | None = None, *, for_loss: bool = False) -> None:
+    def __init__(
+        self,
+        draw: Draw,
+        placement: Placement | None = None,
+        *,
+        for_loss: bool = False,
+        tensors: CellTensors | None = None,
+        stored: Mapping[Weight, Tensor] | None = None,
+    ) -> None:
+        """`tensors` and `stored` take the place of the draw's and the modules' own, as a CUDA graph needs."""
         self.target, self.regions, self._for_loss = draw.target, draw.regions(), for_loss
         self._placement = placement or self.target.placement
-        self._run_weights = self.target.run_weights(self._placement)
+        self._run_weights = self.target.run_weights(self._placement, stored)
         self.weights: Weights = net.product_weights(self._run_weights)
         self.draw = Draw(self.target, self.regions.lower, self.regions.upper, draw.members) if self.regions else draw
-        self.box = self.cells = self._interval(self.draw)
+        lower, upper, self._members = tensors or self.draw.tensors(self._placement)
+        self.box = self.cells = Interval(lower, upper)
         if self.regions:
             self.cells = Interval(torch.from_numpy(self.regions.lower), torch.from_numpy(self.regions.upper))
 
     def _interval(self, draw: Draw) -> Interval:
-        dtype, device = self._placement
-        ends = draw.in_float32 if dtype == torch.float32 else (draw.lower, draw.upper)
-        return Interval(*(torch.from_numpy(end).to(device) for end in ends))
+        lower, upper, _ = draw.tensors(self._placement)
+        return Interval(lower, upper)
 
     @cached_property
     def _matrices(self) -> Matrices:
         """With a first axis of 1 or cells."""
-        every, members = self.target.matrices(self._placement), self.draw.members
+        every = self.target.matrices(self._placement)
         if len(every.offsets) > 1:
-            every = every._replace(offsets=taken(every.offsets, members))
+            every = every._replace(offsets=every.offsets.index_select(0, self._members))
         if len(every.strict) == 1:
             return every
-        cases = self.target.case_of[members]
-        on_inputs = None if every.on_inputs is None else taken(every.on_inputs, cases)
+        cases = every.case_of.index_select(0, self._members)
         return every._replace(
-            on_outputs=taken(every.on_outputs, cases), on_inputs=on_inputs, strict=taken(every.strict, cases)
+            on_outputs=every.on_outputs.index_select(0, cases),
+            on_inputs=None if every.on_inputs is None else every.on_inputs.index_select(0, cases),
+            strict=every.strict.index_select(0, cases),
         )
 
     def _rows(self) -> Rows:
@@ -220,6 +203,6 @@ def sound_margins(draw: Draw, method: Method, batch_size: int, placement: Placem
     """Cells by goals, without gradients, bounding `batch_size` cells at a time."""
     parts = []
     with torch.no_grad(), without_autocast(placement or draw.target.placement):
-        for start in range(0, len(draw.lower), batch_size):
+        for start in range(0, len(draw), batch_size):
             parts.append(View(draw.part(slice(start, start + batch_size)), placement).lower_margins(method))
     return torch.cat(parts).double().cpu().numpy()
