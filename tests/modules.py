@@ -38,9 +38,9 @@ def norm(kind, channels):
 
 def _dynamics(self, x):
     force = self.net(x).clamp(-0.1, 0.2)
-    after = torch.zeros(len(x), 3, dtype=x.dtype)
+    after = torch.zeros(len(x), 3, dtype=x.dtype, device=x.device)
     after[:, 0] = x[:, 0] + 0.1 * x[:, 1]
-    after[:, 1:] = x @ torch.tensor([[1.0, 0.5], [0.0, 2.0]], dtype=x.dtype)
+    after[:, 1:] = x @ torch.tensor([[1.0, 0.5], [0.0, 2.0]], dtype=x.dtype, device=x.device)
     after[:, 2] -= force[:, 0] / 2
     return after
 
@@ -64,8 +64,8 @@ def _extremes(self, x):
 
 
 def _selections(self, x):
-    hidden = torch.where(torch.tensor([True, False, True]), self.a(x), torch.tensor(0))
-    out = torch.empty(len(x), 4, dtype=x.dtype)
+    hidden = torch.where(torch.tensor([True, False, True], device=x.device), self.a(x), torch.tensor(0))
+    out = torch.empty(len(x), 4, dtype=x.dtype, device=x.device)
     out[:, :3], out[:, 3] = hidden.clamp(-1e6, torch.finfo(torch.float32).max), torch.tensor(1)
     return out
 

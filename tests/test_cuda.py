@@ -11,6 +11,7 @@ from torch import nn
 
 import propc
 from propc.runtime.bounds import inner
+from propc.runtime.training import draws
 from propc.runtime.training.strategies import STRATEGIES
 
 pytestmark = [
@@ -85,6 +86,11 @@ def test_every_kind_of_spec_has_the_cpus_loss(load, text, is_replayed):
 def test_crown_on_a_large_net_bounds_only_its_unstable_neurons(load, monkeypatch):
     monkeypatch.setattr(inner, "_MOST_ENTRIES_AT_ONCE", 0)
     assert not graphs_of(penalty_that_matches_the_cpu(load(FAMILY), small(), "CROWN"))
+
+
+def test_cells_too_many_for_the_gpu_are_moved_batch_by_batch(load, monkeypatch):
+    monkeypatch.setattr(draws, "_MOST_KEPT_ON_DEVICE", 0)
+    assert graphs_of(penalty_that_matches_the_cpu(load(FAMILY), small()))
 
 
 def test_losses_keep_their_gradients_until_the_backward_pass(load):
