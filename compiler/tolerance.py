@@ -52,5 +52,7 @@ def _function_variance(node: net.Function, argument: Floats, value: Floats, inhe
         return np.asarray(change**2)
     if node.name in ("sin", "cos"):
         change = reach
+    if node.name == "reciprocal":  # Past its pole, the ends say nothing of what lies between.
+        change = np.where(reach < np.abs(argument), change, np.inf)
     own = _EPSILON * (np.abs(value) + (node.name in _ABSOLUTE_ERROR))
     return np.asarray((change / _DEVIATIONS) ** 2 + own**2)
