@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -17,9 +18,16 @@ if TYPE_CHECKING:
 _DELAY_SECONDS, _LOG_INTERVAL_SECONDS = 1.0, 5.0
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """It has a lock for threads alone. That of `tqdm` is for processes too, and starts one to keep track of it."""
+
+
+_Bar.set_lock(threading.RLock())
+
+
 def bar(total: float, **options: Any) -> tqdm[Any]:
     interval = 0.1 if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
-    return tqdm(total=total, delay=_DELAY_SECONDS, mininterval=interval, miniters=0, leave=False, **options)
+    return _Bar(total=total, delay=_DELAY_SECONDS, mininterval=interval, miniters=0, leave=False, **options)
 
 
 @contextmanager

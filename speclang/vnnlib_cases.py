@@ -58,7 +58,7 @@ def _sorted_out(
 
 
 def _has_region(formula: Formula) -> bool:
-    return formula.variables.min() < FIRST_OUTPUT if isinstance(formula, Bounds) else bool(_separate(formula)[0])
+    return bool(formula.variables.min() < FIRST_OUTPUT if isinstance(formula, Bounds) else _separate(formula)[0])
 
 
 def _flattened(formula: Formula) -> list[Formula]:

@@ -60,7 +60,7 @@ def _einsum(*operands: Enclosure, equation: str) -> Enclosure:
 
 def _sum(*terms: Enclosure) -> Enclosure:
     stacked = enclosure.joined(lambda *arrays: np.stack(np.broadcast_arrays(*arrays)), terms)
-    return enclosure.sum_of_products(partial(np.sum, axis=0), stacked)
+    return enclosure.sum_of_products(lambda array: np.asarray(array.sum(axis=0)), stacked)
 
 
 def _whole_numbers(operand: Enclosure) -> tuple[int, ...]:

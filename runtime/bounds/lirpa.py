@@ -22,7 +22,7 @@ class LirpaEngine:
             raise PropcError("auto_LiRPA gets one run of a module, and requirements on its outputs alone", hint=hint)
         try:
             self._library = import_module("auto_LiRPA")
-        except ImportError as error:
+        except (AttributeError, ImportError) as error:  # It needs TorchScript, which newer releases of torch lack.
             raise PropcError(f'engine="auto_lirpa" needs auto_LiRPA, which does not import: {error}') from error
         self._model, self._options = model, dict(options)
         self._bounded: dict[object, Any] = {}

@@ -167,7 +167,8 @@ class Walk(Sealed):
         counts, stop = wanted.sum(axis=(0, 1)), 0
         while len(domains := np.flatnonzero(counts > stop)):
             room = max(_FEWEST_ROWS // len(domains), _CHUNK_ENTRIES // (width * len(domains)), 4)
-            places, side = np.divmod(ranked[stop : (stop := min(stop + room, counts.max())), domains], 2)
+            start, stop = stop, min(stop + room, int(counts.max()))
+            places, side = np.divmod(ranked[start:stop, domains], 2)
             yield order[places], domains, side
 
     @cached_property
