@@ -84,7 +84,7 @@ class Results:
         lines = csv.DictReader(io.StringIO(path.read_text(encoding="utf-8") if path.exists() else ""))
         try:
             rows = [Row(**{field.name: field.type(line[field.name]) for field in fields(Row)}) for line in lines]
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             raise PropcError(f"{path} is not a file of this script's results") from None
         self._rows = {(row.family, row.onnx, row.vnnlib, row.tool, row.limit): row for row in rows}
 

@@ -64,7 +64,7 @@ def compare(model: nn.Module, shape, count: int, radius: float, method: str, dev
     """The median seconds of propc and of its peer, and their megabytes."""
     centres, outputs, y = torch.rand(count, *shape), model[-1].out_features, propc.Outputs()
     formula = propc.And(*(y[0] > y[j] for j in range(1, outputs)))
-    spec = propc.PropertySpec("p", formula, map(propc.Box, centres - radius, centres + radius))
+    spec = propc.PropertySpec("p", formula, map(propc.Box, centres - radius, centres + radius, strict=True))
     model, centres = model.to(device), centres.to(device)
     lower, upper = centres - radius, centres + radius
     rows = (torch.eye(outputs)[:1] - torch.eye(outputs)[1:]).to(device).expand(count, -1, -1)

@@ -99,7 +99,7 @@ def _prove(model: onnx.ModelProto, circuit: Circuit, origin: str) -> None:
                 cut = json.loads(entry.value)
                 starts = [str(cut["x"]), str(cut["y"])]
                 is_intact = cut["sha256"] == network_digest(model.graph, starts)
-            except (KeyError, RecursionError, TypeError, ValueError):
+            except KeyError, RecursionError, TypeError, ValueError:
                 is_intact = False
             if not is_intact:
                 raise PropcError(f"the network in {origin} was changed after propc wrote it", hint="compile it again")

@@ -3,8 +3,6 @@
 A declaration that has the name of one of the model's tensors is that tensor. The others follow the model's order.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, defaultdict

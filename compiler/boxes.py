@@ -1,7 +1,5 @@
 """Exact boxes, and the boxes around a formula on inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """A compiled spec as numbers: a matrix of rows over the model's own values, and an and/or DAG above them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Regroups an and/or DAG around clauses, the disjunctions of rows that the kernel bounds as one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

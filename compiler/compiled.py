@@ -1,7 +1,5 @@
 """The compiled spec: the one form that the back ends and the runtime read."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -4,8 +4,6 @@ For inputs a and b, `c @ (f(b) - f(a))` is the mean of `c @ J(x) @ (b - a)` over
 So a lower bound on that product, over all x and all allowed differences, bounds the requirement.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from fractions import Fraction
 

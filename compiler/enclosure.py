@@ -5,8 +5,6 @@ takes n roundings is within gamma(n) = n u / (1 - n u) times its *magnitude* of 
 The magnitude is the same computation on absolute values, so a sum that cancels keeps the error of its terms.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

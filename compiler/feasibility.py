@@ -1,7 +1,5 @@
 """Decides exactly whether a formula over affine comparisons can hold: simplex over the rationals, and case splits."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from fractions import Fraction
 

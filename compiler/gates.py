@@ -1,21 +1,16 @@
 """And/or DAGs over numbered leaves."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from propc.speclang.affine import ONE, Affine
 from propc.speclang.formula import And, Atom, Formula, Or, fold
 from propc.speclang.numbers import Array, Bools, Ints
-
-Leaf = TypeVar("Leaf", bound=Hashable)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +67,7 @@ class Gates:
         return np.asarray(values[roots])
 
 
-class Numbering(Generic[Leaf]):
+class Numbering[Leaf: Hashable]:
     """Gives equal leaves and equal gates of simplified formulas one number. `true` and `false` become 1 and -1."""
 
     def __init__(self) -> None:

@@ -1,7 +1,5 @@
 """Folds a `Net` into dense ReLU layers, keeping track of the rounding that folding brings."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -5,14 +5,12 @@ A node names earlier nodes by their place in `Net.nodes`, and weights by their k
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
 from propc.speclang.errors import PropcError
 from propc.speclang.numbers import Floats, FloatType, Ints
-
-T = TypeVar("T")
 
 
 class NoRule(PropcError):
@@ -186,7 +184,7 @@ def product(size: int, runs: Sequence[tuple[Sequence[Node], Ints, Ints]]) -> tup
     return (*nodes, Index(total, tuple(outputs), np.arange(total)))
 
 
-def product_weights(runs: Sequence[Mapping[str, T]]) -> Mapping[str, T]:
+def product_weights[T](runs: Sequence[Mapping[str, T]]) -> Mapping[str, T]:
     return (
         {f"{k}.{name}": weight for k, own in enumerate(runs) for name, weight in own.items()} if runs[1:] else runs[0]
     )

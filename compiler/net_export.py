@@ -48,7 +48,7 @@ def export_net(network: net.Net, interface: Interface, *, for_solvers: bool) -> 
         return helper.make_tensor_value_info(port.name, _onnx_type(dtype), axes)
 
     inputs = [declared(port, interface.dtype) for port in interface.inputs]
-    outputs = list(map(declared, interface.outputs, interface.output_types))
+    outputs = list(map(declared, interface.outputs, interface.output_types, strict=True))
     graph = helper.make_graph(writer.graph.nodes, "module", inputs, outputs, writer.graph.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="propc")

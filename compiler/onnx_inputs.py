@@ -3,8 +3,6 @@
 A symbolic axis takes its size from the spec. An input that has an initializer is fed only if the spec declares it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -4,8 +4,6 @@ The reading knows ONNX's operators and the identity `a + relu(t) = max(a, a + t)
 the back end lays a graph out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache

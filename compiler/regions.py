@@ -1,7 +1,5 @@
 """Sorts an assumption into boxes, equal inputs, bounds that move with a family's data, and the rest."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction

@@ -115,7 +115,7 @@ class TorchModel:
             if is_wrapped:
                 names = [""] * len(names)
             names = [own or other for own, other in zip(names, reached or names, strict=True)]
-        return list(map(Port, names, caller.shapes))
+        return list(map(Port, names, caller.shapes, strict=True))
 
     @property
     def scope(self) -> str:

@@ -1,7 +1,5 @@
 """The VNN-LIB back end: a query that is `sat` where a requirement fails."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """`propc check`: what a certificate shows of a spec and its models. It never imports the search."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

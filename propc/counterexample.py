@@ -1,7 +1,5 @@
 """A witness in the spec's own names and units."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """A spec as one more term in the user's own training loop."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

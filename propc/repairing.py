@@ -1,7 +1,5 @@
 """`propc.repair`: training and proof in turn, until the file that is written has a checked proof."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

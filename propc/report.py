@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from decimal import ROUND_FLOOR, Context, Decimal
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from propc.checking import coverage
 from propc.compiler.compiled import CompiledProperty
@@ -172,7 +172,9 @@ class PropertyReport:
         return "\n".join(lines)
 
 
-def _first_few(items: Sequence[Item], most: int = MOST_LISTED) -> Sequence[Item]:
+def _first_few[Item: (RequirementReport, PropertyReport)](
+    items: Sequence[Item], most: int = MOST_LISTED
+) -> Sequence[Item]:
     if len(items) <= most:
         return items
     return sorted(items, key=lambda item: WORST_FIRST.index(item.outcome))[: most // 4]
@@ -184,9 +186,6 @@ def _outcomes(items: Sequence[RequirementReport | PropertyReport]) -> Counter[Ou
 
 def tally(counts: Counter[Outcome]) -> str:
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in WORST_FIRST if counts[outcome])
-
-
-Item = TypeVar("Item", RequirementReport, PropertyReport)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """`PropertyModelWrapper`: a model, its task and its properties, trained and certified together."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace

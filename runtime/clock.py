@@ -1,7 +1,5 @@
 """Deadlines that hold even while a step cannot be interrupted."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Exact affine forms over a spec's scalar variables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction

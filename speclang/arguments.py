@@ -3,18 +3,16 @@
 import inspect
 import os
 import sys
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import wraps
 from numbers import Integral, Real
 from reprlib import repr as short_repr
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from propc.speclang.builder import Misuse
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 class Kind(NamedTuple):
@@ -84,11 +82,14 @@ _NAMES_BY_KIND = {
 _KINDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
 
 
-def checks_arguments(**own_kinds: Kind) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+def checks_arguments[**Parameters, Result](
+    **own_kinds: Kind,
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """A decorator. `own_kinds` add to the kinds that go with the arguments' names. A default is always allowed."""
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        signature, kinds = inspect.signature(function), _KINDS | own_kinds
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+        kinds = _KINDS | own_kinds
 
         @wraps(function)
         def checked(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:

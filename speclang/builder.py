@@ -1,7 +1,5 @@
 """Formulas and boxes written in Python."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from fractions import Fraction

@@ -103,7 +103,7 @@ def _split(path: StrPath, text: str, delimiter: str) -> list[Row]:
         for row in reader:
             cells = list(map(str.strip, row))
             if len(known) < _MOST_REPEATED:
-                cells = list(map(known.setdefault, cells, cells))
+                cells = list(map(known.setdefault, cells, cells, strict=True))
             if not any(cells):
                 cells = []
             elif not cells[-1]:

@@ -1,7 +1,5 @@
 """Reads one `input`, `output` or `hidden` declaration of a `.prop` file."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass, replace

@@ -3,17 +3,13 @@
 A torch module may read thread-local settings, and nothing may touch it once the user has it back after a time-out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from threading import Lock
 from time import monotonic
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 _errands: ContextVar[Errands | None] = ContextVar("errands", default=None)
 
@@ -22,7 +18,7 @@ class Abandoned(BaseException):
     """Ends a job for which nobody waits any more."""
 
 
-def on_users_thread(action: Callable[[], Result]) -> Result:
+def on_users_thread[Result](action: Callable[[], Result]) -> Result:
     errands = _errands.get()
     return action() if errands is None else errands.request(action)
 
@@ -41,7 +37,7 @@ class Errands:
         finally:
             self._queue.put(None)
 
-    def request(self, action: Callable[[], Result]) -> Result:
+    def request[Result](self, action: Callable[[], Result]) -> Result:
         future = Future[Result]()
         with self._lock:
             if not self._is_open:

@@ -1,7 +1,5 @@
 """Source positions, and the one error that bad input raises."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Evaluates `.prop` expressions to tensors and formulas."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """A family of properties: one formula with blanks, and a row of data for each member to fill them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

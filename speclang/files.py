@@ -47,7 +47,7 @@ class InputFile:
     find_parts: Callable[[Path], Iterable[Path]] | None = None
 
     @staticmethod
-    def at(path: StrPath, find_parts: Callable[[Path], Iterable[Path]] | None = None) -> "InputFile":
+    def at(path: StrPath, find_parts: Callable[[Path], Iterable[Path]] | None = None) -> InputFile:
         """The path is made absolute, since a report may be saved after a change of directory."""
         return InputFile(Path(path).absolute(), find_parts)
 

@@ -3,19 +3,15 @@
 A formula is a DAG. Nodes compare by identity, so no operation recurses or visits a shared node twice.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, assert_never
+from typing import assert_never
 
 import numpy as np
 
 from propc.speclang.affine import FIRST_OUTPUT, ONE, Affine
 from propc.speclang.errors import Span
 from propc.speclang.numbers import Bools, Ints, Rationals
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -126,7 +122,7 @@ def nodes(roots: Iterable[Formula]) -> Iterator[Formula]:
                 yield parent
 
 
-def fold(roots: Sequence[Formula], combine: Callable[[Formula, list[T]], T]) -> list[T]:
+def fold[T](roots: Sequence[Formula], combine: Callable[[Formula, list[T]], T]) -> list[T]:
     """Each root's value, where a node's value is `combine(node, its children's values)`."""
     values: dict[Formula, T] = {}
     for node in nodes(roots):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,10 @@ from propc.speclang.errors import Span
 from propc.speclang.formula import Atom
 from propc.speclang.spec import Signature
 
-T = TypeVar("T")
-
 _IMMUTABLE = (Affine, Atom, Signature, Span, str, int, float, type(None))  # Not worth a walk.
 
 
-def frozen(value: T) -> T:
+def frozen[T](value: T) -> T:
     """Returns `value`, once every array in it is read-only: in tuples, mappings, dataclasses and sparse matrices."""
     pending: list[Any] = [value]
     seen: set[int] = set()
@@ -41,7 +39,7 @@ def frozen(value: T) -> T:
     return value
 
 
-def frozen_property(compute: Callable[[Any], T]) -> cached_property[T]:
+def frozen_property[T](compute: Callable[[Any], T]) -> cached_property[T]:
     """A cached property whose value is read-only."""
     return cached_property(wraps(compute)(lambda self: frozen(compute(self))))
 

@@ -1,7 +1,5 @@
 """The built-in functions of `.prop`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,11 +1,8 @@
 """Reads a family's body once for each group of members that share its formula, not once for each member."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from fractions import Fraction
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +12,6 @@ from propc.speclang.family import DataNeeded, Table
 from propc.speclang.limits import MAX_MATRIX_ENTRIES
 from propc.speclang.numbers import Array, Ints
 from propc.speclang.tensors import Quantity, tensor
-
-T = TypeVar("T")
 
 
 class Members:
@@ -31,7 +26,7 @@ class Members:
         self._group: Ints = np.arange(self.count)
         self._fixed: frozenset[int] = frozenset()
 
-    def groups(self, read: Callable[[], T]) -> tuple[list[T], Ints]:
+    def groups[T](self, read: Callable[[], T]) -> tuple[list[T], Ints]:
         """What `read` gives for each group of members, and each member's group."""
         results: list[T] = []
         group_of = np.zeros(self.count, np.int64)

@@ -1,7 +1,5 @@
 """Exact numbers: reading, printing and rounding in a chosen direction."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -48,7 +46,7 @@ def parse_number(text: str, span: Span | None = None) -> Fraction:
         raise PropcError(f"this number needs more than {MAX_NUMBER_DIGITS} digits", span)
     try:
         return checked(_fraction(str(text)), span)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise PropcError(f"`{text}` is not a number", span) from None
 
 

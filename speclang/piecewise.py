@@ -1,11 +1,8 @@
 """Scalar arithmetic for both front ends: affine forms, their minima and maxima, and comparisons."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeVar
 
 from propc.speclang.affine import FIRST_DATUM, Affine
 from propc.speclang.errors import PropcError, Span
@@ -28,7 +25,6 @@ class Extremum:
 
 
 Scalar = Affine | Extremum
-S = TypeVar("S", bound=Scalar)
 
 
 def pieces(value: Scalar) -> int:
@@ -103,7 +99,7 @@ def _add(left: Scalar, right: Extremum, span: Span) -> Scalar:
     return _map_pieces(left, lambda piece: _map_pieces(right, piece.__add__, False, span), False, span)
 
 
-def multiply(left: S, right: S, span: Span) -> S:
+def multiply[S: Scalar](left: S, right: S, span: Span) -> S:
     factor, other = constant_of(right), left
     if factor is None:
         factor, other = constant_of(left), right

@@ -1,7 +1,5 @@
 """Prints formulas as `.prop` text that a person would write."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence

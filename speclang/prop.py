@@ -1,7 +1,5 @@
 """The `.prop` front end: statements, models and properties."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """What a name in a `.prop` file can stand for."""
 
-from __future__ import annotations
-
 import math
 from collections import ChainMap
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A specification as the front ends deliver it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

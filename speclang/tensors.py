@@ -1,7 +1,5 @@
 """Tensors of scalars with a unit: the numeric values of the `.prop` language."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Decodes the tokens that hold a whole run of plain bounds, into arrays. Their comments are blanked already."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -336,3 +336,12 @@ def test_a_batch_axis_is_not_guessed_at(load):
         outcomes(load, Function(lambda self, x: x.flip(0)), declarations, "y[0] <= x[0] + 0.01")
     one_output = "input x[2] in [0, 1]\noutput y\n"
     assert outcomes(load, Function(lambda self, x: x.sum(0)), one_output, "y <= 2.1", "y <= 1.9") == [True, False]
+
+
+def test_an_annotation_may_name_a_class_that_is_never_imported(load):
+    class Excess(nn.Module):
+        def forward(self, speed: Speeds, limit: Speeds):  # noqa: F821
+            return speed - limit
+
+    spec = load("input limit in [0, 1]\ninput speed in [2, 3]\noutput y\nproperty p { require y >= 0.9 }")
+    assert propc.certify(spec, Excess()).certified

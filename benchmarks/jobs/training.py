@@ -32,7 +32,7 @@ def jobs(scratch, scale, random):
     model, centres = dense(*SIZES), torch.rand(32 * scale, INPUTS)
     lower, upper, y = centres - 0.02, centres + 0.02, propc.Outputs()
     first_wins = propc.And(*(y[0] > y[j] for j in range(1, OUTPUTS)))
-    spec = propc.PropertySpec("first_wins", first_wins, map(propc.Box, lower, upper))
+    spec = propc.PropertySpec("first_wins", first_wins, map(propc.Box, lower, upper, strict=True))
     rows = (torch.eye(OUTPUTS)[:1] - torch.eye(OUTPUTS)[1:]).expand(len(centres), -1, -1)
     size = f"{len(centres)} boxes, {NETWORK}"
     yield from bounds(scratch, model, spec, size, lower, upper, rows)

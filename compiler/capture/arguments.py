@@ -1,9 +1,8 @@
 """How a module is called: which declared input is which argument, and what its outputs are named."""
 
-from __future__ import annotations
-
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from inspect import Parameter
@@ -31,8 +30,12 @@ def parameters_of(module: nn.Module) -> tuple[nn.Module, list[Parameter]]:
     """
     for function in (module.__call__, module.forward):
         try:
-            parameters = inspect.signature(function, follow_wrapped=not _is_compiled(module)).parameters.values()
-        except (TypeError, ValueError):  # It is written in C.
+            # An annotation may name a class that only a type checker imports.
+            signature = inspect.signature(
+                function, follow_wrapped=not _is_compiled(module), annotation_format=Format.FORWARDREF
+            )
+            parameters = signature.parameters.values()
+        except TypeError, ValueError:  # It is written in C.
             return module, []
         if parameters and next(iter(parameters)).kind not in _VARIADIC:
             return module, [parameter for parameter in parameters if parameter.kind not in _VARIADIC]

@@ -1,7 +1,5 @@
 """Folds a module's weights for a proof. Each is exact, or comes as its real value with a bound on its error."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any

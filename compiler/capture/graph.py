@@ -6,12 +6,10 @@
    Every later call then does the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +25,6 @@ from propc.compiler.capture.state import Snapshot
 from propc.compiler.capture.tracer import Decision, Tracer
 from propc.compiler.capture.watch import Watch
 from propc.compiler.capture.weights import Recipes, Weight
-
-T = TypeVar("T")
 
 _ASKS_FOR_GRADIENTS = ("grad_fn", "is_grad_enabled", "is_leaf", "needs_input_grad", "requires_grad")
 _ASKS_FOR_INFERENCE = ("is_inference", "is_inference_mode_enabled")
@@ -55,7 +51,7 @@ class Bench:
         self._module = module
         self._snapshot = Snapshot(module)
 
-    def run(self, action: Callable[[], T]) -> T:
+    def run[T](self, action: Callable[[], T]) -> T:
         """`action` calls the module on ordinary tensors."""
         return self._watched(action)[0]
 
@@ -74,7 +70,7 @@ class Bench:
         found = ([name_of(place, arguments) for place in range(len(inputs))] for arguments in watch.forward_arguments)
         return next((names for names in found if all(names)), None)
 
-    def _watched(self, action: Callable[[], T]) -> tuple[T, Watch]:
+    def _watched[T](self, action: Callable[[], T]) -> tuple[T, Watch]:
         refusals = Refusals(self._module)
         watch = Watch(self._snapshot, refusals)
         try:

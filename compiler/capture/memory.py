@@ -3,8 +3,6 @@
 A tensor is a layout over a storage. Following storages makes views and in-place writes right without a rule for each.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -37,9 +37,6 @@ def short_format(product: Product, device: torch.device) -> ShortFormat | None:
 def _settings(device: torch.device) -> tuple[str, str]:
     """For matrix products and for convolutions."""
     backends = torch.backends
-    if torch.__version__ < "2.9":
-        of_matrices = {"highest": "ieee", "high": "tf32", "medium": "bf16"}[torch.get_float32_matmul_precision()]
-        return of_matrices, "tf32" if device.type == "cuda" and backends.cudnn.allow_tf32 else "ieee"
     if device.type == "cuda":
         return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     return backends.mkldnn.matmul.fp32_precision, backends.mkldnn.conv.fp32_precision  # type: ignore[attr-defined]

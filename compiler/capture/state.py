@@ -4,8 +4,6 @@ It follows what containers hold, and a module's layers, tensors and hooks. It fo
 once running code mentions its name, or else it would take in a trainer, its replay buffer and in the end the process.
 """
 
-from __future__ import annotations
-
 import dis
 import gc
 import io
@@ -234,7 +232,7 @@ class Snapshot:
 
 def _have_same_items(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
     """The very same objects, in the same order."""
-    return list(first) == list(second) and all(map(operator.is_, first.values(), second.values()))
+    return list(first) == list(second) and all(map(operator.is_, first.values(), second.values(), strict=True))
 
 
 def _fixed_parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,5 @@
 """Tensors that hold no data. No value can leave one except through an operator, and the tracer sees each of those."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Watches the Python side of a call of a module: the code that runs, and the functions that it calls."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections.abc import Callable, Iterator

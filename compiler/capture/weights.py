@@ -3,8 +3,6 @@
 Training evaluates them in torch, so that gradients reach the parameters. Proofs enclose them; see `constants.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -98,7 +98,7 @@ def _quantize(
     scale: Enclosure,
     zero: Enclosure | None = None,
     *,
-    limits: "np.iinfo[Any]",  # Of the result's type, which is no attribute.
+    limits: np.iinfo[Any],  # Of the result's type, which is no attribute.
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,

@@ -59,7 +59,7 @@ def _gemm(
     if not shift or not beta:
         return result
     # A runtime may add the products to the shift one by one.
-    shift = build.rounded(shift, left.shape[1])
+    shift = build.rounded(shift, left.shape[-1])
     return build.sum(result, shift if beta == 1 else build.multiply(shift, number(beta)))
 
 

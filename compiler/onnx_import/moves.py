@@ -85,7 +85,7 @@ def _same_at_both_ends(feeds: Sequence[Array | Known | None], attributes: Mappin
             others = run(corner, attributes)
         except Unsupported:  # Such as for a scale just below 1, which Upsample does not take.
             raise Unsupported(enclosure.DEPENDS_ON_ROUNDING) from None
-        if not all(map(np.array_equal, results, others)):
+        if not all(map(np.array_equal, results, others, strict=True)):
             raise Unsupported(enclosure.DEPENDS_ON_ROUNDING)
     return results
 

@@ -1,7 +1,5 @@
 """The tensors of a graph while it is imported: computed from the input, or known."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -118,7 +118,7 @@ class _Walk:
             if not is_constant or any(map(_is_inexact, given)):
                 return moves.move(self.build, operator, operands, attributes, run)
             results = run([operand.array if isinstance(operand, Known) else None for operand in operands], attributes)
-            return list(map(Known, results, node.output))
+            return list(map(Known, results, node.output, strict=False))
         if is_constant and operator != "Dropout":  # Its rule passes a constant on, unless it is in training mode.
             if operator.startswith(_NOT_CONSTANT):
                 raise Unsupported("its value may not be constant")

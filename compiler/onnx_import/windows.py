@@ -38,7 +38,7 @@ class _Axis:
         whole = self.slack // self.stride + 1
         return whole + bool(ceil_mode and self.slack % self.stride and whole * self.stride < self.before + self.size)
 
-    def padded_by(self, total: int, auto_pad: str) -> "_Axis":
+    def padded_by(self, total: int, auto_pad: str) -> _Axis:
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, before=before, after=total - before)
 

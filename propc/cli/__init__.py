@@ -1,7 +1,5 @@
 """The command line. Each command imports what it needs, so that none pays for another's libraries."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys
@@ -28,9 +26,9 @@ def _failures_as_exit_codes() -> Iterator[None]:
     """Left to click or to Python, each of these would end with exit code 1, which means violated."""
     try:
         yield
-    except (click.exceptions.Exit, click.UsageError):
+    except click.exceptions.Exit, click.UsageError:
         raise
-    except (KeyboardInterrupt, click.Abort):
+    except KeyboardInterrupt, click.Abort:
         _stop("interrupted", UNDECIDED)
     except (PropcError, OSError) as error:
         _stop(f"error: {error}", BAD_INPUT)

@@ -1,7 +1,5 @@
 """The commands for TorchLean's leaf artifacts and bound certificates."""
 
-from __future__ import annotations
-
 import json
 import sys
 from dataclasses import replace

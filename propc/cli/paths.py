@@ -1,7 +1,5 @@
 """The types of the options that name files. From them, every command checks its outputs before it starts."""
 
-from __future__ import annotations
-
 import os
 from functools import wraps
 from pathlib import Path

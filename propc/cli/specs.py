@@ -1,7 +1,5 @@
 """The commands that translate or examine a spec."""
 
-from __future__ import annotations
-
 import sys
 from collections import Counter
 from pathlib import Path

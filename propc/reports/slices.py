@@ -1,7 +1,5 @@
 """Where a property is proved, violated or open, on a slice of its region along two inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 

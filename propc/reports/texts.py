@@ -5,8 +5,6 @@ signs of these constants and on which of them are equal, and on nothing else abo
 once for each such pattern, with blanks for the numbers.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ What a report costs depends on the machine, the spec and the counterexamples fou
 during the search, by rendering it for a sample of the members.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from time import thread_time

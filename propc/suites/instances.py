@@ -1,7 +1,5 @@
 """A competition's list of instances."""
 
-from __future__ import annotations
-
 import ast
 import os
 from collections.abc import Mapping
@@ -36,7 +34,7 @@ class Instance:
         try:
             named = ast.literal_eval(onnx) if onnx.startswith("[") and onnx.endswith("]") else [("", onnx)]
             models = {str(name): located(file) for name, file in named}
-        except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        except MemoryError, RecursionError, SyntaxError, TypeError, ValueError:
             raise PropcError("expected a list such as [('f', 'a.onnx'), ('g', 'b.onnx')]") from None
         return Instance(onnx, vnnlib, models, located(vnnlib), timeout)
 
@@ -58,7 +56,7 @@ def read_instances(path: Path) -> list[Instance]:
         try:
             timeout = float(cells[2]) if cells[2:] else None
             Deadline(timeout)
-        except (ValueError, PropcError):
+        except ValueError, PropcError:
             raise PropcError(f"{path}:{line}: {cells[2]!r} is not a number of seconds", hint=hint) from None
         try:
             instances.append(Instance.within(path.parent, cells[0], cells[1], timeout))

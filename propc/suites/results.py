@@ -1,7 +1,5 @@
 """A suite's results file, and the journal beside it from which an interrupted run resumes."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -1,7 +1,5 @@
 """Decides the instances of a list, each in a worker process that gets its files with the job."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from collections import defaultdict, deque

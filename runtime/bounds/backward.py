@@ -1,7 +1,5 @@
 """The backward walk: passes rows of coefficients from later nodes to earlier ones."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -5,8 +5,6 @@ an `or`, such as the left side of an `implies`. No weight moves these, so they m
 constraints on where the margin is taken.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple

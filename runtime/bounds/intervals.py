@@ -1,7 +1,5 @@
 """Interval arithmetic on a `Net`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 

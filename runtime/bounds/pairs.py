@@ -1,7 +1,5 @@
 """Which row of coefficients is bounded on which box."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

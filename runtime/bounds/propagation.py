@@ -4,8 +4,6 @@ The methods differ only in where the bounds on each ReLU's input and its lower s
 arithmetic is plain floating point.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """The part of each cell that lies in a constrained region: its bounding box, its points, and margins over it."""
 
-from __future__ import annotations
-
 import copy
 from functools import cached_property
 from typing import NamedTuple

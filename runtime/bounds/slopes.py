@@ -28,7 +28,7 @@ def gradient_interval(walk: Walk, rows: Tensor) -> Interval:
         else:
             centres = linear.transpose(nodes, node, weights, own.centre)
             radii = linear.transpose(nodes, node, weights, own.radius, absolute=True)
-            passed = list(map(Interval.around, centres, radii))
+            passed = list(map(Interval.around, centres, radii, strict=True))
         for source, part in zip(net.sources(node), passed, strict=True):
             known = slopes.get(source)
             slopes[source] = Interval.around(known.centre + part.centre, known.radius + part.radius) if known else part

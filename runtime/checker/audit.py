@@ -1,7 +1,5 @@
 """Keeps the books of one proof. Its open domains always cover its roots, and each knows only what was recomputed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """What must be shown of a property: on each root box, each goal."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property

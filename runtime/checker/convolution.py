@@ -1,7 +1,5 @@
 """A convolution with many channels as a matrix that is never written out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal

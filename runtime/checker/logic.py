@@ -1,7 +1,5 @@
 """The propositional part of a claim: a formula as written, brought to clauses over rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 

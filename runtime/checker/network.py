@@ -1,7 +1,5 @@
 """A network as steps that are linear or not, node for node: no two are folded into one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -3,8 +3,6 @@
 Arrays are by element, objective and domain. A pass leaves out every element that cannot matter.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Boxes that hold every input that meets an assumption."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple

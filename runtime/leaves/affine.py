@@ -1,7 +1,5 @@
 """TorchLean's forward CROWN step in binary32: rounded to nearest, summed in order, with no fused multiply-add."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The leaf artifact, and the rules for a well-formed one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -91,7 +89,7 @@ def _plain_leaves(values: Any, size: int) -> tuple[Leaf, ...] | None:
         if set(map(type, rows)) != {list} or not set(map(type, chain.from_iterable(rows))) <= {int, float}:
             return None
         lo, hi, lb, threshold, _ = arrays = [np.array(column, np.float64) for column in (*columns, given)]
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
     is_shaped = lo.shape == hi.shape == (len(values), size) and lb.shape == threshold.shape
     if not (is_shaped and all(np.isfinite(array).all() for array in arrays) and (lo <= hi).all()):
@@ -99,7 +97,17 @@ def _plain_leaves(values: Any, size: int) -> tuple[Leaf, ...] | None:
     if not all(index is None or (type(index) is int and index >= 0) for index in indices):
         return None
     margins = [margin if margin is None else float(margin) for margin in margins]
-    return tuple(map(Leaf, map(Box, lo.tolist(), hi.tolist()), lb.tolist(), threshold.tolist(), indices, margins))
+    return tuple(
+        map(
+            Leaf,
+            map(Box, lo.tolist(), hi.tolist(), strict=True),
+            lb.tolist(),
+            threshold.tolist(),
+            indices,
+            margins,
+            strict=True,
+        )
+    )
 
 
 def parse_artifact(top: Field) -> Artifact:

@@ -1,7 +1,5 @@
 """The IBP and CROWN certificate checkers. They recompute every bound, and feed no claimed one forward."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 

@@ -1,14 +1,12 @@
 """Turns a verifier's dump of its terminal boxes into a leaf artifact."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,8 +33,6 @@ _ROOT_OBJECT_ENDS = ("lo", "x_L", "lower"), ("hi", "x_U", "upper")
 _ROOT_ENDS = ("root_lo",), ("root_hi",)
 _TOP_ENDS = (*_ROOT_ENDS[0], *_LEAF_ENDS[0]), (*_ROOT_ENDS[1], *_LEAF_ENDS[1])
 _PAIR = Kind("a pair of lower and upper ends", lambda root: isinstance(root, Sequence | np.ndarray) and len(root) == 2)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +102,7 @@ def _present(record: Field, names: _Names) -> list[Field]:
     return [record[name] for name in names if members.get(name) is not None]
 
 
-def _agreed(synonyms: Iterable[Field], read: Callable[[Field], T]) -> T | None:
+def _agreed[T](synonyms: Iterable[Field], read: Callable[[Field], T]) -> T | None:
     readings = [(field, read(field)) for field in synonyms]
     for field, reading in readings[1:]:
         if reading != readings[0][1]:

@@ -7,8 +7,6 @@ Where leaves overlap only at their rims, a first pass drops each leaf from the c
 only leave holes, which are then cut again with every leaf.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -220,4 +218,4 @@ def inner_point(gap: Box) -> list[str]:
         exact = (Fraction(lo) + Fraction(hi)) / 2
         return repr(float(exact)) if lo == hi or lo < float(exact) < hi else format_number(exact)
 
-    return list(map(middle, gap.lo, gap.hi))
+    return list(map(middle, gap.lo, gap.hi, strict=True))

@@ -1,7 +1,5 @@
 """Untrusted JSON, taken apart by fields that know their place."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -102,7 +100,7 @@ class Field:
         for name in self.members().keys() - known:
             try:
                 json.dumps(self.value[name], allow_nan=False)
-            except (ValueError, TypeError, RecursionError):
+            except ValueError, TypeError, RecursionError:
                 raise self._member(name).error("holds a repeated key or a number that is not finite") from None
 
 

@@ -1,7 +1,5 @@
 """An ONNX model as TorchLean's numbered graph of flat vectors."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass, replace

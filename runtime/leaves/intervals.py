@@ -1,7 +1,5 @@
 """Interval bounds at every node, with each operation rounded outward in TorchLean's order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The leaf checker: three checks on each leaf and, on request, coverage."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 
 from propc.runtime.leaves.artifact import Artifact, Box, Leaf

@@ -1,7 +1,5 @@
 """What a bound certificate is about: a graph and one box of inputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from fractions import Fraction
 

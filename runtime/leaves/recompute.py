@@ -1,7 +1,5 @@
 """Recomputes a leaf artifact's bounds with the checker, and says whether a spec follows from them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -4,7 +4,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from itertools import count
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import binding, ir
@@ -15,13 +15,11 @@ from propc.runtime.children import open_answers
 from propc.runtime.native.machine import host
 from propc.speclang.cache import keep
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 # Nothing allocates, so reference counting is off: it would cost more than the arithmetic.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
 
-def compiled(function: F) -> F:
+def compiled[F: Callable[..., Any]](function: F) -> F:
     """For a loop, and for whatever it calls."""
     return cast(F, numba.njit(**_OPTIONS)(function))
 

@@ -1,7 +1,5 @@
 """The command lines of other solvers, and their answers."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

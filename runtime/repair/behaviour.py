@@ -1,7 +1,5 @@
 """The original's behaviour on samples, and how far another network is from it."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import numpy as np

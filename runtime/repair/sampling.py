@@ -1,7 +1,5 @@
 """The inputs on which a repair keeps the original's behaviour, and on which the two are compared."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass

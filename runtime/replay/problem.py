@@ -1,7 +1,5 @@
 """One plain property on its models, in the numbers that they see."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Turns promising points into counterexamples, on the user's own model and in exact arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction

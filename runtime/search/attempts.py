@@ -1,7 +1,5 @@
 """Tries to show the open clauses of some domains, and finds out what to do where that fails."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple

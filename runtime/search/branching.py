@@ -1,7 +1,5 @@
 """Branch and bound on the checker's own domains, over inputs or over neurons, a batch at a time and depth first."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter

@@ -1,7 +1,5 @@
 """Runs a backward pass many times over, in float32 if it is large, and in torch if a device is asked for."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import Any

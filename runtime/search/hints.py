@@ -1,7 +1,5 @@
 """Finds the slopes, multipliers and mixes with which the checker can show a clause."""
 
-from __future__ import annotations
-
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple

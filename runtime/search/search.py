@@ -1,7 +1,5 @@
 """Works on one plain property, by attack and proof in turn."""
 
-from __future__ import annotations
-
 from time import perf_counter
 
 import numpy as np

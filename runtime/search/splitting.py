@@ -1,7 +1,5 @@
 """Input splitting with the kernel, a batch of boxes at a time, depth first. Its tree guides the checked proof."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

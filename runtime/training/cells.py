@@ -1,7 +1,5 @@
 """Where the cells to train on come from: a partition of the region, or a data set of boxes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol

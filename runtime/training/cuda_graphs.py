@@ -3,8 +3,6 @@
 A bound is hundreds of small kernels. Launched one by one from Python, they leave a GPU idle most of the time.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A batch of cells, as arrays and as tensors."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import NamedTuple
 

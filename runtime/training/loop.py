@@ -1,7 +1,5 @@
 """The one training loop, and everything that a checkpoint must hold to resume it."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

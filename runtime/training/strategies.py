@@ -1,7 +1,5 @@
 """The training strategies. Each is its options, and the property term that it makes of a batch of cells."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

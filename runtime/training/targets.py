@@ -1,7 +1,5 @@
 """A property as tensors: groups of members that share the shape of their formula."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace

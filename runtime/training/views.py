@@ -1,7 +1,5 @@
 """A batch of cells under the model's present weights: their bounds, and their margins at points."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property

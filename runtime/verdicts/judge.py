@@ -7,8 +7,6 @@ A requirement is certified once all of these hold, whatever the search believes:
 3. the import agrees with the user's own models at points of each root, and the models meet the requirement there.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """A pool on Dask distributed. Each of a Dask worker's threads is a lane, with a worker process of its own."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

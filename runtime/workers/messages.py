@@ -1,7 +1,5 @@
 """What passes between a pool and its workers. It is pickled in transit, and never stored."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Hands jobs to lanes, each of which runs one at a time, and their results back to the one thread that asks."""
 
-from __future__ import annotations
-
 import pickle
 import threading
 from collections.abc import Callable

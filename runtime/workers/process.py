@@ -1,7 +1,5 @@
 """Keeps one worker process, and replaces it when it dies, hangs or grows too large."""
 
-from __future__ import annotations
-
 import pickle
 import subprocess
 import threading
@@ -89,7 +87,7 @@ def _converse(child: subprocess.Popen[bytes], message: object, replies: SimpleQu
         elif not any(line.endswith(OPENING) for line in child.stdout):
             raise EOFError
         replies.put(pickle.load(child.stdout))
-    except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+    except EOFError, OSError, ValueError, pickle.UnpicklingError:
         with suppress(OSError):
             child.stdin.close()
         replies.put(None)

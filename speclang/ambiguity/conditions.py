@@ -4,8 +4,6 @@
 requirement weaker but a region larger. So it is an error in `require`, and harmless in `assume`.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Loops that would cover less than they seem to: those over the two ends of a range, and those over nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Two readings that show in the parse tree: commas, reused names, the reach of connectives, the order of lines."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator

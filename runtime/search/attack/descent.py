@@ -1,7 +1,5 @@
 """Projected gradient descent on a batch of points. Every point is a column."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import partial

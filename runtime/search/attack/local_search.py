@@ -1,7 +1,5 @@
 """The attack on a model that can only be run."""
 
-from __future__ import annotations
-
 import math
 from time import perf_counter
 

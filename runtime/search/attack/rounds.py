@@ -1,7 +1,5 @@
 """Decides what each run of the attack tries, and at what cost."""
 
-from __future__ import annotations
-
 from functools import partial
 from time import perf_counter
 

@@ -1,7 +1,5 @@
 """The margins and gradients that a descent follows. Every point is a column."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Sends whole properties and members to workers, in groups that take about a second."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Lends the open domains of one proof to workers for a slice of time, and takes back their steps and what is left."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
