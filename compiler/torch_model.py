@@ -186,7 +186,7 @@ class TorchModel:
         values = {name: np.array(weight.value, order="C") for name, weight in folded.items()}
         errors = {name: weight.inexact.error for name, weight in folded.items() if weight.inexact}
         inexact = {name: error for name, error in errors.items() if error}
-        inexact = with_short_products(inexact, self.nodes, values, graph.short_formats)
+        inexact = with_short_products(inexact, self.nodes, values, graph.short_formats, self.origin)
         return Net(self.nodes, values, np.float32 if is_float32 else np.float64, inexact)
 
     def run(self, point: Array) -> Floats:

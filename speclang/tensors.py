@@ -180,19 +180,38 @@ def _computed(elements: Array, unit: str | None, is_index: bool, operands: Seque
 
 
 def _common_origin(operands: Sequence[Quantity]) -> Origin | None:
-    """Constants count only where nothing else has an origin, so `y[1:] * weights[:2]` is taken from `y`."""
+    """Constants count only where nothing else has an origin, so `y[1:] * weights[:2]` is taken from `y`.
+
+    Where origins differ, as in `y[1:] - y[:-1]`, it is one that has moved, since a label then has two readings.
+    """
     known = [operand for operand in operands if operand.origin]
-    origins = [operand.origin for operand in known if operand.holds != "numbers"] or [o.origin for o in known]
-    return origins[0] if origins and all(origin == origins[0] for origin in origins) else None
+    if any(operand.origin != known[0].origin for operand in known):
+        known = [operand for operand in known if not operand.is_constant] or known
+    origins = _labelled_first([operand.origin for operand in known if operand.origin])
+    if origins and all(origin == origins[0] for origin in origins):
+        return origins[0]
+    return next((origin for origin in origins if not origin.is_prefix), None)
+
+
+def _labelled_first(origins: list[Origin]) -> list[Origin]:
+    """The others count only if none has labels."""
+    return [origin for origin in origins if origin.labels] or origins
 
 
 def _stacked_origin(items: Sequence[Quantity]) -> Origin | None:
-    """That of `[y[2], y[0]]`."""
-    origins = [item.origin for item in items if item.origin and not item.shape]
-    if len(origins) < len(items) or len({(origin.labels, origin.size) for origin in origins}) > 1:
+    """That of `[y[2], y[0]]`. An item from elsewhere, as in `[0, y[a]]`, gets a place that no element has."""
+    origins = _labelled_first([item.origin for item in items if item.origin and not item.shape])
+    if len({(origin.labels, origin.size) for origin in origins}) != 1:
         return None
-    places = [origin.places[0] for origin in origins]
-    return origins[0]._replace(places=places) if len(set(places)) == len(places) else None
+    first = origins[0]
+    if len(origins) == len(items):
+        places = [origin.places[0] for origin in origins]
+    else:
+        own = {k: item.origin.places[0] for k, item in enumerate(items) if item.origin and item.origin.labels}
+        if any(item.shape for item in items) or all(k == place for k, place in own.items()):
+            return None
+        places = [own.get(k, -1 - k) for k in range(len(items))]
+    return first._replace(places=places) if len(set(places)) == len(places) else None
 
 
 class TensorAlgebra:

@@ -150,6 +150,23 @@ def test_every_strategy_certifies_the_controller(method):
     assert propc.certify(EXAMPLES / "controller.prop", wrapper.model).certified
 
 
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("GLS", {"bound_method": "ALPHA-CROWN"}), ("GLS", {"estimator": "pgpe"}), ("PGD", {"pgd_early_stopping": True})],
+)
+def test_other_options_train(method, options):
+    wrapper, loader = controller(
+        num_epochs=2,
+        warm_up_epochs=0,
+        weight_ramp_epochs=0,
+        device="cuda",
+        training_method=method,
+        training_options=options,
+    )
+    wrapper.train_model(loader)
+    assert wrapper.history[1]["property_loss"] < wrapper.history[0]["property_loss"]
+
+
 @pytest.mark.parametrize("method", ["CROWN-IBP", "SABR"])
 def test_a_checkpoint_resumes_bit_for_bit(tmp_path, method):
     def start(seed):

@@ -125,3 +125,9 @@ def test_a_point_that_breaks_many_requirements_is_written_out_once(load, monkeyp
     assert json.loads(json_text(report)) == expected
     point = report.properties[0].requirements[0].counterexample.model_input.tolist()
     assert report.counts["violated"] == 5 and written.count(point) == 1
+
+
+def test_the_inputs_do_not_change_with_the_models_input(load):
+    found = propc.certify(load("input x[3] in [1, 1]\noutput y[3]\nproperty p { require y > 2 }"), identity(3))
+    found.counterexample.model_input[:] = 255
+    assert found.counterexample.inputs["x"].tolist() == [1, 1, 1]

@@ -19,7 +19,7 @@ import time
 import types
 import uuid
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -520,6 +520,13 @@ def test_a_draw_is_refused_even_if_it_changes_nothing(name):
     generators |= {"torch_generator": torch.Generator(), "draw": functools.partial(random.Random(0).random)}
     module = average_plus(lambda self, x: 5.0 * (float(DRAWS[name](self)) < -1), **generators)
     assert_refused(module, "is random|reads the clock")
+
+
+@pytest.mark.parametrize("clock", [time.time, datetime.datetime.now])
+def test_a_clock_that_a_c_function_calls_is_refused(clock):
+    parts = {"now": functools.partial(clock), "first_seen": defaultdict(clock)}
+    assert_refused(average_plus(lambda self, x: 5.0 * (self.now() is None), **parts), "reads the clock")
+    assert_refused(average_plus(lambda self, x: 5.0 * (self.first_seen[0] is None), **parts), "reads the clock")
 
 
 def _lazy_cache(self, x):

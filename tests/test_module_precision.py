@@ -61,8 +61,21 @@ def test_float64_is_never_shortened(load):
         assert propc.certify(at_least(load, 1.0001), scaling(nn.Linear(1, 1, False)).double()).certified
 
 
-def test_a_weight_from_a_shortened_product_has_no_enclosure(load):
-    module = Function(lambda self, x: x * (self.w @ self.w), w=nn.Parameter(torch.full((1, 1), LOST_IN_TF32)))
+@pytest.mark.parametrize("variable", ["ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"])
+@pytest.mark.parametrize(
+    ("mode", "outcomes"), [("STRICT", [True, True]), ("BF16", [False, True]), ("ANY", [False] * 2)]
+)
+def test_the_default_of_the_cpus_kernels_counts(load, monkeypatch, variable, mode, outcomes):
+    monkeypatch.setenv(variable, mode)
+    layer = scaling(nn.Linear(1, 1, False))
+    reports = [propc.certify(at_least(load, limit), layer, attack=False, timeout=5) for limit in (1.0001, 0.9)]
+    assert [report.certified for report in reports] == outcomes
+    assert ("no bound rule for matrix products in `any`" in str(reports[1])) == (mode == "ANY")
+
+
+@pytest.mark.parametrize("product", [torch.mm, lambda a, b: torch.dot(a[0], b[0]), lambda a, b: torch.vdot(a[0], b[0])])
+def test_a_weight_from_a_shortened_product_has_no_enclosure(load, product):
+    module = Function(lambda self, x: x * product(self.w, self.w), w=nn.Parameter(torch.full((1, 1), LOST_IN_TF32)))
     assert propc.certify(at_least(load, 1.0001), module).certified
     with matmul_precision("medium"):
         report = propc.certify(at_least(load, 1.0001), module, timeout=1)

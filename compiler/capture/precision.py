@@ -1,7 +1,9 @@
 """The shorter formats in which torch may multiply float32 tensors. By default, a GPU convolves in TF32."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -12,7 +14,7 @@ Product = Literal["convolutions", "matrix products"]
 
 PRODUCTS: dict[str, Product] = {
     "convolution": "convolutions",
-    **dict.fromkeys(["addmm", "bmm", "dot", "mm", "mv"], "matrix products"),
+    **dict.fromkeys(["addmm", "bmm", "dot", "mm", "mv", "vdot"], "matrix products"),
 }
 _NODES = {"convolutions": net.Conv, "matrix products": net.Dense}
 
@@ -20,26 +22,31 @@ _NODES = {"convolutions": net.Conv, "matrix products": net.Dense}
 class ShortFormat(NamedTuple):
     """They sort from the finest to the coarsest."""
 
-    roundings: int  # The relative error of cutting off a number's last bits, in float32's unit roundoffs.
+    roundings: float  # The relative error of cutting off a number's last bits, in float32's unit roundoffs.
     name: str
 
 
+_FULL_PRECISION = ("none", "ieee", "strict", "")
 _FORMATS = {"tf32": ShortFormat(2 ** (24 - 10), "TF32"), "bf16": ShortFormat(2 ** (24 - 7), "bfloat16")}
 
 
 def short_format(product: Product, device: torch.device) -> ShortFormat | None:
     """The coarsest that torch's settings allow now. A convolution may be run as a matrix product."""
-    of_matrices, of_convolutions = _settings(device)
-    settings = [of_matrices, of_convolutions] if product == "convolutions" else [of_matrices]
-    return max((_FORMATS[setting] for setting in settings if setting in _FORMATS), default=None)
+    settings = [setting for setting in _settings(product, device) if setting not in _FULL_PRECISION]
+    # Another format may have another range, as float16 has.
+    return max((_FORMATS.get(setting, ShortFormat(math.inf, f"`{setting}`")) for setting in settings), default=None)
 
 
-def _settings(device: torch.device) -> tuple[str, str]:
-    """For matrix products and for convolutions."""
-    backends = torch.backends
+def _settings(product: Product, device: torch.device) -> list[str]:
+    backends: Any = torch.backends
     if device.type == "cuda":
-        return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    return backends.mkldnn.matmul.fp32_precision, backends.mkldnn.conv.fp32_precision  # type: ignore[attr-defined]
+        of_matrices, of_convolutions, settings = backends.cuda.matmul, backends.cudnn.conv, []
+    else:
+        of_matrices, of_convolutions = backends.mkldnn.matmul, backends.mkldnn.conv
+        # The library behind torch's CPU kernels has a default of its own.
+        settings = [os.environ.get(f"{prefix}_DEFAULT_FPMATH_MODE", "").lower() for prefix in ("ONEDNN", "DNNL")]
+    owners = [of_matrices, of_convolutions] if product == "convolutions" else [of_matrices]
+    return [*settings, *(owner.fp32_precision for owner in owners)]
 
 
 def with_short_products(
@@ -47,16 +54,19 @@ def with_short_products(
     nodes: Sequence[net.Node],
     weights: Mapping[str, Floats],
     formats: Mapping[Product, ShortFormat],
+    origin: str,
 ) -> dict[str, net.WeightError]:
     """The weights' `errors`, and in each weight the error of shortening both operands of its products."""
     widened = dict(errors)
     for product, short in formats.items():
+        if short.roundings == math.inf:
+            raise net.NoRule(origin, f"there is no bound rule for {product} in {short.name}, which the settings allow")
         for node in nodes:
             if not (isinstance(node, net.Conv | net.Dense) and isinstance(node, _NODES[product])):
                 continue
             own = errors.get(node.weight, net.WeightError(0))
             truncated_sums = 2 * net.terms(node, weights)  # Tensor cores round their sums towards zero.
-            shortening = 2 * short.roundings
+            shortening = 2 * int(short.roundings)
             widened[node.weight] = net.WeightError(
                 own.roundings + shortening + truncated_sums, own.magnitude, shortening
             )

@@ -10,11 +10,20 @@ import io
 import operator
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,8 +42,10 @@ from propc.compiler.capture.contents import (
     put_data,
     put_items,
 )
+from propc.compiler.capture.sources import outside_source
 from propc.compiler.capture.traced import Traced
 
+_LIKE_AN_ITERATOR = "like any iterator, it keeps state that no torch operation shows"
 _SCALARS = (bool, bytes, complex, float, int, str, type(None), torch.device, torch.dtype, torch.Size, range, np.generic)
 _METHODS = (BuiltinMethodType, MethodType, MethodWrapperType, classmethod, staticmethod)
 _REGISTRIES = ("_buffers", "_modules", "_parameters")  # Their keys are the names of attributes.
@@ -81,7 +92,7 @@ class Snapshot:
         self._data: list[tuple[str, Any, Any]] = []  # Tensors, arrays and random generators.
         self._namespaces: list[_Namespace] = []
         self._globals: dict[int, _Namespace] = {}
-        self._hidden_state: set[str] = set()
+        self._hidden_state: dict[str, str] = {}  # By name, the reason.
         self._unmentioned: list[tuple[str, Any]] = []  # Attributes of modules.
         self._codes: set[tuple[CodeType, int]] = set()
         self._names: set[str] = set()  # That any code has mentioned.
@@ -121,9 +132,10 @@ class Snapshot:
         """One of these names that the user's code has mentioned."""
         return min(self._user_names.intersection(names), default=None)
 
-    def used_hidden_state(self) -> str | None:
-        """The name of something, such as an iterator, whose state can be neither compared nor put back."""
-        return self.mentions(self._hidden_state)
+    def used_hidden_state(self) -> tuple[str, str] | None:
+        """The name of something, such as an iterator, whose state can be neither compared nor put back, and why."""
+        name = self.mentions(self._hidden_state)
+        return None if name is None else (name, self._hidden_state[name])
 
     def _visit(self, pending: list[tuple[str, Any]]) -> None:
         """Each object comes with the name of the attribute or variable that leads to it."""
@@ -135,11 +147,13 @@ class Snapshot:
             elif not isinstance(value, (*_SCALARS, Traced)):
                 is_file = isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO)
                 if hasattr(type(value), "__next__") and not is_file:
-                    self._hidden_state.add(name)
+                    self._hidden_state[name] = _LIKE_AN_ITERATOR
+                if reason := _unwatched_source(value):
+                    self._hidden_state[name] = reason
                 if isinstance(value, np.random.BitGenerator | np.random.SeedSequence):
-                    self._hidden_state.add("spawn")  # It counts its children.
+                    self._hidden_state["spawn"] = _LIKE_AN_ITERATOR  # It counts its children.
                 if type(value) is type(_names_in):
-                    self._hidden_state.add("cache_info")  # It counts its calls.
+                    self._hidden_state["cache_info"] = _LIKE_AN_ITERATOR  # It counts its calls.
                 if id(value) not in self._seen:
                     self._seen[id(value)] = value
                     pending += self._save(name, value)
@@ -233,6 +247,14 @@ class Snapshot:
 def _have_same_items(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
     """The very same objects, in the same order."""
     return list(first) == list(second) and all(map(operator.is_, first.values(), second.values(), strict=True))
+
+
+def _unwatched_source(value: Any) -> str | None:
+    """Python reports no call that one C function makes of another, as in `partial(time.time)`."""
+    if not isinstance(value, partial | defaultdict):
+        return None
+    called = value.func if isinstance(value, partial) else value.default_factory
+    return outside_source(called) if isinstance(called, BuiltinFunctionType) else None
 
 
 def _fixed_parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from io import BytesIO, StringIO
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,24 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from propc.compiler.capture.operators import leaves
 from propc.compiler.capture.refusals import Refusals
+from propc.compiler.capture.sources import outside_source, thread_source
 from propc.compiler.capture.state import Snapshot
 from propc.compiler.capture.traced import function_name
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "propc", "torch"}
 # These read the clock and files, and keep state, but none of it comes back to the caller.
 _BOOKKEEPING = ("importlib", "_frozen_importlib", "linecache", "logging", "traceback", "warnings", "_py_warnings")
-
-_RANDOM, _CLOCK = "it is random", "it reads the clock"
-_OUTSIDE, _THREAD = "it asks the operating system", "it works with another thread or process"
-# The standard library's ways to a value from outside the call: by C module, or else by name or by Python module.
-_SOURCES = {
-    **dict.fromkeys(["_random", "_uuid", "_ssl", "urandom", "getrandom", "Generator.seed"], _RANDOM),
-    **dict.fromkeys(["time", "datetime.now", "datetime.utcnow", "datetime.today", "date.today"], _CLOCK),
-    **dict.fromkeys(["posix", "nt", "io", "_io", "_socket", "mmap", "resource", "select"], _OUTSIDE),
-    **dict.fromkeys(["concurrent", "multiprocessing", "subprocess", "_queue"], _THREAD),
-    **dict.fromkeys(["start_new_thread", "start_joinable_thread", "Queue.get", "Condition.wait"], _THREAD),
-}
-_HARMLESS = ("flush", "fspath", "sleep", "write", "_path_norm", "_path_split")
 
 
 @contextmanager
@@ -129,12 +117,12 @@ class Watch(TorchFunctionMode):
             names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
             values = frame.f_locals
             self.forward_arguments.append({name: values[name] for name in names if isinstance(values[name], Tensor)})
-        if _THREAD in (_SOURCES.get(package), _SOURCES.get(code.co_qualname)):
-            raise self._refusals.add(code.co_qualname, _THREAD)
+        if reason := thread_source(package, code.co_qualname):
+            raise self._refusals.add(code.co_qualname, reason)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._snapshot.follow(code, None if package in _LIBRARIES else frame.f_globals)
-        if name := self._snapshot.used_hidden_state():
-            raise self._refusals.add(name, "like any iterator, it keeps state that no torch operation shows")
+        if hidden := self._snapshot.used_hidden_state():
+            raise self._refusals.add(*hidden)
 
     def _on_compiled_code(self, backend: Any) -> None:
         """Compiled code runs eagerly here, which is the same function only if the back end keeps it so."""
@@ -158,13 +146,8 @@ class Watch(TorchFunctionMode):
             self._snapshot.note_call(name)
             if isinstance(owner, ContextVar) and name == "set":
                 raise self._refusals.add(name, "it keeps state in a context variable")
-        if name.startswith(_HARMLESS) or isinstance(owner, BytesIO | StringIO):
-            return
-        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-        modules = [function.__module__, *(base.__module__ for base in classes if name in vars(base))]
-        for source in (function.__qualname__, *modules):
-            if source in _SOURCES:
-                raise self._refusals.add(name, _SOURCES[source])
+        if reason := outside_source(function):
+            raise self._refusals.add(name, reason)
 
 
 def _is_printing(frame: FrameType) -> bool:

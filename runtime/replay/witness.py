@@ -121,7 +121,7 @@ class Witnesses:
             )
             exact = {axis: _middle(limits, axis) for axis in np.flatnonzero(pinned).tolist()}
             is_as_fed = not exact and not any(tensor.is_normalized for tensor in signature.inputs)
-            nearest_x = fed if is_as_fed else np.array(whole_x, np.float64)
+            nearest_x = fed.copy() if is_as_fed else np.array(whole_x, np.float64)
             for goal, margin in zip(broken, found[0].tolist(), strict=True):
                 self.found[goal] = Witness(whole_x, whole_y, box, fed, output, margin, exact, nearest_x)
 

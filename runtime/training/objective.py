@@ -34,7 +34,8 @@ class Objective:
     def _term_of(self, draw: Draw, placement: Placement) -> Tensor:
         target = draw.target
         reads_arrays = target.constraints or target.differences or target.lirpa  # These work on the CPU too.
-        if placement[1].type != "cuda" or reads_arrays:
+        has_optimiser = self.strategy.diagnostic_method == "ALPHA-CROWN"  # Torch refuses to record its steps.
+        if placement[1].type != "cuda" or reads_arrays or has_optimiser:
             self.graphs.pop(target, None)
             return self.strategy.term(View(draw, placement, for_loss=True), self._margin)
         stored = target.stored()
