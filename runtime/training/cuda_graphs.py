@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from propc.runtime.training.draws import CellTensors, Draw
-from propc.runtime.training.targets import Placement
-
-Loss = Callable[[CellTensors, Sequence[Tensor]], Tensor]  # From cells and the parameters to a scalar.
+Loss = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # From a batch and the parameters to a scalar.
 
 _MOST_RECORDINGS = 32  # So parameters that move at every step are not recorded over and over.
 
@@ -23,11 +20,11 @@ _MOST_RECORDINGS = 32  # So parameters that move at every step are not recorded 
 @dataclass(frozen=True, slots=True)
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    cells: CellTensors  # The graph reads these, and writes `value` and `gradients`.
+    batch: list[Tensor]  # The graph reads these, and writes `value` and `gradients`.
     value: Tensor
     gradients: Tensor  # Flat, of the parameters at `places`.
     places: list[int]
-    views: list[tuple[torch.Size, tuple[int, ...], int]]  # Each one's shape, strides and offset in `gradients`.
+    shapes: list[torch.Size]
 
 
 class CudaGraphs:
@@ -51,19 +48,17 @@ class CudaGraphs:
     def __len__(self) -> int:
         return sum(recording is not None for recording in self._recordings.values())
 
-    def call(self, loss: Loss, draw: Draw, placement: Placement, parameters: Sequence[Tensor]) -> Tensor:
-        """The loss on the cells of `draw`, by replay unless it has to wait for results on the CPU."""
-        recording = self._recording_for(loss, draw, placement, parameters)
+    def call(self, loss: Loss, batch: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
+        """`loss(batch, parameters)`, by replay unless it has to wait for results on the CPU."""
+        recording = self._recording_for(loss, batch, parameters)
         if recording is None:
-            return loss(draw.tensors(placement), parameters)
-        draw.write_to(recording.cells)
-        recording.graph.replay()
-        value: Tensor = _Results.apply(recording, *[parameters[place] for place in recording.places])
+            return loss(batch, parameters)
+        for recorded, given in zip(recording.batch, batch, strict=True):
+            recorded.copy_(given)
+        value: Tensor = _Replay.apply(recording, *(parameters[place] for place in recording.places))
         return value
 
-    def _recording_for(
-        self, loss: Loss, draw: Draw, placement: Placement, parameters: Sequence[Tensor]
-    ) -> _Recording | None:
+    def _recording_for(self, loss: Loss, batch: Sequence[Tensor], parameters: Sequence[Tensor]) -> _Recording | None:
         if torch.is_inference_mode_enabled() or torch.cuda.is_current_stream_capturing():
             return None
         layout: list[Hashable] = [(own.data_ptr(), own.stride(), own.requires_grad) for own in parameters]
@@ -71,24 +66,23 @@ class CudaGraphs:
             self.forget()
             self._layout = layout
             self._parameters = [own.detach().requires_grad_(own.requires_grad) for own in parameters]
-        key = len(draw), torch.is_grad_enabled()
+        key = batch[0].shape, torch.is_grad_enabled()
         if key not in self._recordings and self._recordings_left:
             self._recordings_left -= 1
-            cells = CellTensors._make(None if own is None else own.clone() for own in draw.tensors(placement))
-            device = cells.ends.device
+            device = batch[0].device
             # Rehearsals must not use up random numbers, or a resumed run would draw others.
             with torch.cuda.device(device), torch.random.fork_rng([device]):
-                self._recordings[key] = self._record(loss, cells)
+                self._recordings[key] = self._record(loss, [tensor.clone() for tensor in batch])
         return self._recordings.get(key)
 
-    def _record(self, loss: Loss, cells: CellTensors) -> _Recording | None:
+    def _record(self, loss: Loss, batch: list[Tensor]) -> _Recording | None:
         """On aliases of the parameters, since the user's autograd graph ties the originals to another stream."""
         parameters = self._parameters
-        if any(parameter.device != cells.ends.device for parameter in parameters):
+        if any(parameter.device != batch[0].device for parameter in parameters):
             return None
 
         def differentiated() -> tuple[Tensor, dict[int, Tensor]]:
-            value = loss(cells, parameters)
+            value = loss(batch, parameters)
             if not value.requires_grad:
                 return value, {}
             places = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
@@ -107,17 +101,14 @@ class CudaGraphs:
         # Results are copied out at once, so all graphs can share their memory.
         pools = [recording.graph.pool() for recording in self._recordings.values() if recording]
         if not pools:
-            self._gradients = cells.ends.new_empty(sum(own.numel() for own in parameters if own.requires_grad))
+            self._gradients = batch[0].new_empty(sum(own.numel() for own in parameters if own.requires_grad))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pools[0] if pools else None, stream, capture_error_mode="thread_local"):
             value, gradients = differentiated()
             flat = self._gradients[: sum(gradient.numel() for gradient in gradients.values())]
             if gradients:
                 torch.cat([gradient.flatten().to(flat.dtype) for gradient in gradients.values()], out=flat)
-        parts = flat.split_with_sizes([gradient.numel() for gradient in gradients.values()])
-        views = [part.view_as(gradient) for part, gradient in zip(parts, gradients.values(), strict=True)]
-        layouts = [(view.shape, view.stride(), int(view.storage_offset())) for view in views]
-        return _Recording(graph, cells, value, flat, list(gradients), layouts)
+        return _Recording(graph, batch, value, flat, list(gradients), [own.shape for own in gradients.values()])
 
 
 def _waits_for_the_gpu(work: Callable[[], object]) -> bool:
@@ -134,17 +125,17 @@ def _waits_for_the_gpu(work: Callable[[], object]) -> bool:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-class _Results(Function):
-    """Gives autograd what the last replay has computed."""
-
+class _Replay(Function):
     @staticmethod
     def forward(ctx: Any, recording: _Recording, *_: Tensor) -> Tensor:
-        ctx.views = recording.views
+        recording.graph.replay()
+        ctx.shapes = recording.shapes
         ctx.save_for_backward(recording.gradients.clone())  # Another replay may come before the backward pass.
         return recording.value.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, to_value: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.saved_tensors[0] * to_value
-        return None, *[gradients.as_strided(*view) for view in ctx.views]
+        (gradients,) = ctx.saved_tensors
+        parts = (gradients * to_value).split_with_sizes([shape.numel() for shape in ctx.shapes])
+        return None, *(part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True))

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from propc.runtime.bounds.intervals import Interval
 from propc.runtime.bounds.regions import CellRegions
 from propc.runtime.training.targets import Placement, Target
 from propc.speclang.numbers import Floats, Ints, outward
@@ -16,12 +15,9 @@ _MOST_KEPT_ON_DEVICE = 1 << 27  # Inputs of all cells. More than this stay on th
 
 
 class CellTensors(NamedTuple):
-    ends: Tensor  # [cells, 2, inputs]: the lower and the upper ends, rounded outward.
-    members: Tensor | None = None  # None if the target has just one.
-
-    @property
-    def box(self) -> Interval:
-        return Interval(*self.ends.unbind(1))
+    lower: Tensor  # Cells by inputs, rounded outward.
+    upper: Tensor
+    members: Tensor
 
 
 class Draw:
@@ -45,15 +41,9 @@ class Draw:
         if placement not in self._tensors:
             dtype, device = placement
             ends = outward(self.lower, self.upper) if dtype == torch.float32 else (self.lower, self.upper)
-            members = torch.from_numpy(self.members).to(device) if len(self.target.members) > 1 else None
-            self._tensors[placement] = CellTensors(torch.from_numpy(np.stack(ends, 1)).to(device), members)
+            arrays = *ends, self.members
+            self._tensors[placement] = CellTensors._make(torch.from_numpy(array).to(device) for array in arrays)
         return self._tensors[placement]
-
-    def write_to(self, tensors: CellTensors) -> None:
-        """Fills tensors that have the shapes of its own."""
-        for target, source in zip(tensors, self.tensors((tensors.ends.dtype, tensors.ends.device)), strict=True):
-            if target is not None and source is not None:
-                target.copy_(source)
 
     def regions(self) -> CellRegions | None:
         """The cells' parts of the region, or None if the target is about whole boxes."""
@@ -82,23 +72,8 @@ class _Part(Draw):
     def part(self, chosen: Ints | slice) -> Draw:
         return _Part(self._whole, self._chosen[chosen])
 
-    @property
-    def _stays_on_cpu(self) -> bool:
-        return self._whole.lower.size > _MOST_KEPT_ON_DEVICE
-
     def tensors(self, placement: Placement) -> CellTensors:
         dtype, device = placement
-        ends, members = self._whole.tensors((dtype, torch.device("cpu") if self._stays_on_cpu else device))
-        chosen = torch.from_numpy(self._chosen).to(ends.device)
-        members = None if members is None else members.index_select(0, chosen).to(device)
-        return CellTensors(ends.index_select(0, chosen).to(device), members)
-
-    def write_to(self, tensors: CellTensors) -> None:
-        if self._stays_on_cpu:
-            super().write_to(tensors)
-            return
-        ends, members = self._whole.tensors((tensors.ends.dtype, tensors.ends.device))
-        chosen = torch.from_numpy(self._chosen).to(ends.device, non_blocking=True)
-        torch.index_select(ends, 0, chosen, out=tensors.ends)
-        if members is not None:
-            torch.index_select(members, 0, chosen, out=tensors.members)
+        home = device if self._whole.lower.size <= _MOST_KEPT_ON_DEVICE else torch.device("cpu")
+        chosen = torch.from_numpy(self._chosen).to(home, non_blocking=True)
+        return CellTensors._make(own.index_select(0, chosen).to(device) for own in self._whole.tensors((dtype, home)))

@@ -40,12 +40,12 @@ class Objective:
             return self.strategy.term(View(draw, placement, for_loss=True), self._margin)
         stored = target.stored()
 
-        def term(cells: CellTensors, parameters: Sequence[Tensor]) -> Tensor:
+        def term(batch: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
             in_place = dict(zip(stored, parameters, strict=True))
-            view = View(draw, placement, for_loss=True, tensors=cells, stored=in_place)
+            view = View(draw, placement, for_loss=True, tensors=CellTensors(*batch), stored=in_place)
             return self.strategy.term(view, self._margin)
 
-        return self.graphs[target].call(term, draw, placement, list(stored.values()))
+        return self.graphs[target].call(term, draw.tensors(placement), list(stored.values()))
 
     def _lowest(self, draw: Draw) -> Floats:
         lowest: Floats = sound_margins(draw, self.strategy.diagnostic_method, self.batch_size).min(1)

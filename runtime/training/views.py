@@ -44,22 +44,21 @@ class View:
         self._run_weights = self.target.run_weights(self._placement, stored)
         self.weights: Weights = net.product_weights(self._run_weights)
         self.draw = Draw(self.target, self.regions.lower, self.regions.upper, draw.members) if self.regions else draw
-        tensors = tensors or self.draw.tensors(self._placement)
-        self._members = tensors.members
-        self.box = self.cells = tensors.box
+        lower, upper, self._members = tensors or self.draw.tensors(self._placement)
+        self.box = self.cells = Interval(lower, upper)
         if self.regions:
             self.cells = Interval(torch.from_numpy(self.regions.lower), torch.from_numpy(self.regions.upper))
 
     def _interval(self, draw: Draw) -> Interval:
-        return draw.tensors(self._placement).box
+        lower, upper, _ = draw.tensors(self._placement)
+        return Interval(lower, upper)
 
     @cached_property
     def _matrices(self) -> Matrices:
         """With a first axis of 1 or cells."""
         every = self.target.matrices(self._placement)
-        if self._members is None:
-            return every
-        every = every._replace(offsets=every.offsets.index_select(0, self._members))
+        if len(every.offsets) > 1:
+            every = every._replace(offsets=every.offsets.index_select(0, self._members))
         if len(every.strict) == 1:
             return every
         cases = every.case_of.index_select(0, self._members)
