@@ -52,9 +52,8 @@ class Model:
         outputs = self._outputs(np.zeros(sum(self.input_sizes)))
         self.output_types = [output.dtype.name for output in outputs]
         self.output_shapes = [output.shape for output in outputs]
-        self.output_ports = list(
-            map(Port, (value.name for value in self.proto.graph.output), self.output_shapes, strict=True)
-        )
+        output_names = [value.name for value in self.proto.graph.output]
+        self.output_ports = list(map(Port, output_names, self.output_shapes, strict=True))
         self.output_sizes = [port.size for port in self.output_ports]
 
     @property

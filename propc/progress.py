@@ -19,7 +19,7 @@ _DELAY_SECONDS, _LOG_INTERVAL_SECONDS = 1.0, 5.0
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """It has a lock for threads alone. That of `tqdm` is for processes too, and starts one to keep track of it."""
+    """With a thread lock. The default is a multiprocessing lock, which starts a resource tracker process."""
 
 
 _Bar.set_lock(threading.RLock())

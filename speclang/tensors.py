@@ -187,31 +187,35 @@ def _common_origin(operands: Sequence[Quantity]) -> Origin | None:
     known = [operand for operand in operands if operand.origin]
     if any(operand.origin != known[0].origin for operand in known):
         known = [operand for operand in known if not operand.is_constant] or known
-    origins = _labelled_first([operand.origin for operand in known if operand.origin])
+    origins = _labelled_or_all([operand.origin for operand in known if operand.origin])
     if origins and all(origin == origins[0] for origin in origins):
         return origins[0]
     return next((origin for origin in origins if not origin.is_prefix), None)
 
 
-def _labelled_first(origins: list[Origin]) -> list[Origin]:
-    """The others count only if none has labels."""
+def _labelled_or_all(origins: list[Origin]) -> list[Origin]:
     return [origin for origin in origins if origin.labels] or origins
 
 
 def _stacked_origin(items: Sequence[Quantity]) -> Origin | None:
-    """That of `[y[2], y[0]]`. An item from elsewhere, as in `[0, y[a]]`, gets a place that no element has."""
-    origins = _labelled_first([item.origin for item in items if item.origin and not item.shape])
+    """That of `[y[2], y[0]]`."""
+    if any(item.shape for item in items):
+        return None
+    origins = _labelled_or_all([item.origin for item in items if item.origin])
     if len({(origin.labels, origin.size) for origin in origins}) != 1:
         return None
-    first = origins[0]
-    if len(origins) == len(items):
-        places = [origin.places[0] for origin in origins]
-    else:
-        own = {k: item.origin.places[0] for k, item in enumerate(items) if item.origin and item.origin.labels}
-        if any(item.shape for item in items) or all(k == place for k, place in own.items()):
-            return None
-        places = [own.get(k, -1 - k) for k in range(len(items))]
-    return first._replace(places=places) if len(set(places)) == len(places) else None
+    places = [origin.places[0] for origin in origins] if len(origins) == len(items) else _places_among_others(items)
+    if places is None or len(set(places)) < len(places):
+        return None
+    return origins[0]._replace(places=places)
+
+
+def _places_among_others(items: Sequence[Quantity]) -> list[int] | None:
+    """For `[0, y[a]]`, if a labelled element has moved. The other items get negative places, which no element has."""
+    labelled = {index: item.origin.places[0] for index, item in enumerate(items) if item.origin and item.origin.labels}
+    if all(index == place for index, place in labelled.items()):
+        return None
+    return [labelled.get(index, -1 - index) for index in range(len(items))]
 
 
 class TensorAlgebra:

@@ -529,6 +529,11 @@ def test_a_clock_that_a_c_function_calls_is_refused(clock):
     assert_refused(average_plus(lambda self, x: 5.0 * (self.first_seen[0] is None), **parts), "reads the clock")
 
 
+def test_a_file_that_numpy_reads_is_refused(tmp_path):
+    np.zeros(1).tofile(path := tmp_path / "offset")
+    assert_refused(average_plus(lambda self, x: float(np.fromfile(path)[0])), "asks the operating system")
+
+
 def _lazy_cache(self, x):
     if self.cache is None:
         self.cache = self.average.weight.sum() / 4

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ PRODUCTS: dict[str, Product] = {
     "convolution": "convolutions",
     **dict.fromkeys(["addmm", "bmm", "dot", "mm", "mv", "vdot"], "matrix products"),
 }
-_NODES = {"convolutions": net.Conv, "matrix products": net.Dense}
+_NODES: dict[Product, type[net.Conv | net.Dense]] = {"convolutions": net.Conv, "matrix products": net.Dense}
 
 
 class ShortFormat(NamedTuple):
@@ -31,22 +31,25 @@ _FORMATS = {"tf32": ShortFormat(2 ** (24 - 10), "TF32"), "bf16": ShortFormat(2 *
 
 
 def short_format(product: Product, device: torch.device) -> ShortFormat | None:
-    """The coarsest that torch's settings allow now. A convolution may be run as a matrix product."""
+    """The coarsest that the settings allow now."""
     settings = [setting for setting in _settings(product, device) if setting not in _FULL_PRECISION]
-    # Another format may have another range, as float16 has.
-    return max((_FORMATS.get(setting, ShortFormat(math.inf, f"`{setting}`")) for setting in settings), default=None)
+    return max(map(_format_named, settings), default=None)
 
 
-def _settings(product: Product, device: torch.device) -> list[str]:
+def _format_named(setting: str) -> ShortFormat:
+    """An unknown format has no bound on its error, since it may also have a smaller range, as float16 has."""
+    return _FORMATS.get(setting, ShortFormat(math.inf, f"`{setting}`"))
+
+
+def _settings(product: Product, device: torch.device) -> Iterator[str]:
     backends: Any = torch.backends
-    if device.type == "cuda":
-        of_matrices, of_convolutions, settings = backends.cuda.matmul, backends.cudnn.conv, []
-    else:
-        of_matrices, of_convolutions = backends.mkldnn.matmul, backends.mkldnn.conv
-        # The library behind torch's CPU kernels has a default of its own.
-        settings = [os.environ.get(f"{prefix}_DEFAULT_FPMATH_MODE", "").lower() for prefix in ("ONEDNN", "DNNL")]
-    owners = [of_matrices, of_convolutions] if product == "convolutions" else [of_matrices]
-    return [*settings, *(owner.fp32_precision for owner in owners)]
+    is_cuda = device.type == "cuda"
+    yield (backends.cuda if is_cuda else backends.mkldnn).matmul.fp32_precision  # Convolutions may use it too.
+    if product == "convolutions":
+        yield (backends.cudnn if is_cuda else backends.mkldnn).conv.fp32_precision
+    if not is_cuda:  # oneDNN, which has torch's CPU kernels, takes a default from the environment.
+        for prefix in ("ONEDNN", "DNNL"):
+            yield os.environ.get(f"{prefix}_DEFAULT_FPMATH_MODE", "").lower()
 
 
 def with_short_products(
@@ -62,7 +65,7 @@ def with_short_products(
         if short.roundings == math.inf:
             raise net.NoRule(origin, f"there is no bound rule for {product} in {short.name}, which the settings allow")
         for node in nodes:
-            if not (isinstance(node, net.Conv | net.Dense) and isinstance(node, _NODES[product])):
+            if not isinstance(node, _NODES[product]):
                 continue
             own = errors.get(node.weight, net.WeightError(0))
             truncated_sums = 2 * net.terms(node, weights)  # Tensor cores round their sums towards zero.

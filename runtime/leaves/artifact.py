@@ -97,17 +97,8 @@ def _plain_leaves(values: Any, size: int) -> tuple[Leaf, ...] | None:
     if not all(index is None or (type(index) is int and index >= 0) for index in indices):
         return None
     margins = [margin if margin is None else float(margin) for margin in margins]
-    return tuple(
-        map(
-            Leaf,
-            map(Box, lo.tolist(), hi.tolist(), strict=True),
-            lb.tolist(),
-            threshold.tolist(),
-            indices,
-            margins,
-            strict=True,
-        )
-    )
+    boxes = map(Box, lo.tolist(), hi.tolist(), strict=True)
+    return tuple(map(Leaf, boxes, lb.tolist(), threshold.tolist(), indices, margins, strict=True))
 
 
 def parse_artifact(top: Field) -> Artifact:

@@ -70,7 +70,7 @@ class CudaGraphs:
         if key not in self._recordings and self._recordings_left:
             self._recordings_left -= 1
             device = batch[0].device
-            # Rehearsals must not use up random numbers, or a resumed run would draw others.
+            # Warm-up runs must not use up random numbers, or a resumed run would draw others.
             with torch.cuda.device(device), torch.random.fork_rng([device]):
                 self._recordings[key] = self._record(loss, [tensor.clone() for tensor in batch])
         return self._recordings.get(key)

@@ -34,15 +34,15 @@ class Objective:
     def _term_of(self, draw: Draw, placement: Placement) -> Tensor:
         target = draw.target
         reads_arrays = target.constraints or target.differences or target.lirpa  # These work on the CPU too.
-        has_optimiser = self.strategy.diagnostic_method == "ALPHA-CROWN"  # Torch refuses to record its steps.
-        if placement[1].type != "cuda" or reads_arrays or has_optimiser:
+        steps_adam = self.strategy.diagnostic_method == "ALPHA-CROWN"  # Torch refuses to record Adam's steps.
+        if placement[1].type != "cuda" or reads_arrays or steps_adam:
             self.graphs.pop(target, None)
             return self.strategy.term(View(draw, placement, for_loss=True), self._margin)
         stored = target.stored()
 
         def term(batch: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
-            in_place = dict(zip(stored, parameters, strict=True))
-            view = View(draw, placement, for_loss=True, tensors=CellTensors(*batch), stored=in_place)
+            stand_ins = dict(zip(stored, parameters, strict=True))
+            view = View(draw, placement, for_loss=True, tensors=CellTensors(*batch), stored=stand_ins)
             return self.strategy.term(view, self._margin)
 
         return self.graphs[target].call(term, draw.tensors(placement), list(stored.values()))
